@@ -1,0 +1,1 @@
+"""The mixture-of-experts layer: experts, dispatch and expert parallelism."""

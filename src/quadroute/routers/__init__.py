@@ -1,0 +1,1 @@
+"""Routers: each maps tokens to experts and weights."""

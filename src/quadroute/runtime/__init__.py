@@ -1,0 +1,1 @@
+"""What every part shares: kernel threads, devices, atomic output, progress and errors."""

@@ -1,0 +1,12 @@
+"""The error for input that a user can put right."""
+
+
+class InputError(ValueError):
+    """A file or an option cannot be used. The command line prints the message alone, on one line."""
+
+
+def check_range(name: str, value: float, low: float, high: float = float("inf")) -> None:
+    """Refuse a value outside [low, high], and NaN."""
+    if not low <= value <= high:
+        bounds = f"at least {low:,}" if high == float("inf") else f"from {low:,} to {high:,}"
+        raise InputError(f"{name} must be {bounds}, got {value}")
