@@ -1,0 +1,151 @@
+"""The method that finishes what the fast ones cannot: feasible descent from face to face, for one problem.
+
+It needs no more than a semidefinite A, and takes any B. The objective falls from one face's minimum to the
+next, so no face comes back. Where B loses rank and a step would have length zero, Bland's least-index rule
+exchanges basic variables until it finds either a step of positive length or multipliers that prove optimality.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quadroute.qp import certificate
+from quadroute.qp.basis import choose_basis
+from quadroute.qp.faces import Faces, loose_variables
+from quadroute.qp.precision import FLAT
+from quadroute.qp.problem import Problem
+from quadroute.qp.records import Outcome
+from quadroute.qp.status import INACCURATE, NOT_CONVEX, NOT_FINITE, OPTIMAL, PIVOT_LIMIT, UNBOUNDED
+
+# In floating point, Newton's step needs repeating, and the objective's last gains are lost to rounding.
+_REFINEMENTS, _STALLS = 3, 12
+_STRICT_FLOOR = 0.03
+
+
+@dataclass
+class Descent:
+    problem: Problem
+    faces: Faces
+    x: Tensor
+    aim: float
+    pivots: int = 0
+    products: int = 0
+    least_index_exchanges: int = 0
+
+    def run(self) -> Outcome:
+        status = self._descend()
+        x = certificate.settle(self.problem, self.x)
+        if self.problem.settings.single or not torch.equal(x, self.x):
+            self.gradient = self._gradient(x)
+        v = self.basis.multipliers(self.gradient)
+        residual = certificate.residual(self.problem, x, self.gradient, v)
+        if status in (INACCURATE, PIVOT_LIMIT) and residual <= self.problem.settings.tol:
+            status = OPTIMAL
+        counts = [[status], [self.pivots], [self.products + self.faces.products]]
+        value = certificate.objective(self.problem, x, self.gradient)
+        return Outcome(x, v, value, residual, torch.tensor(counts, dtype=torch.int32, device=x.device))
+
+    def _descend(self) -> int:
+        """Returns why it stopped. INACCURATE means only that it can do no more; the certificate decides."""
+        refinements, stalls, lowest = 0, 0, torch.inf
+        while True:
+            self._restore()
+            if not self.gradient.isfinite().all():
+                return NOT_FINITE
+            if certificate.is_ray(self.problem, self.x, self.gradient):
+                return UNBOUNDED
+            support = self.x > 0
+            errors = self._violations()
+            inside, outside = float((errors * support).max()), float((errors * ~support).max())
+            loose = loose_variables(self.basis, support)
+            if inside > max(self.aim, 1e-6 * outside) and refinements < _REFINEMENTS and len(loose):
+                accuracy = min(0.1 * max(self.aim, 1e-6 * outside) / inside, 0.01)
+                step = self.faces.newton(self.basis, loose, self.gradient, max(accuracy, 1e-14))
+                refinements += 1
+            else:
+                value = float(certificate.objective(self.problem, self.x, self.gradient))
+                stalls, lowest = (0, value) if value < lowest else (stalls + 1, lowest)
+                step = self._leave_face(max(self.aim, min(inside, self.problem.settings.tol)))
+                if step is None or stalls > _STALLS:
+                    return INACCURATE
+            if self.pivots >= self.problem.settings.pivot_limit(self.problem.hessian.size) and (
+                outside > self.aim or ((self.x + step) < 0).any()
+            ):
+                return PIVOT_LIMIT
+            if not self._search(step):
+                return NOT_CONVEX
+            if not torch.equal(self.x > 0, support):
+                self.pivots, refinements = self.pivots + 1, 0
+
+    def _gradient(self, x: Tensor) -> Tensor:
+        self.products += 1
+        return self.problem.gradient(x)
+
+    def _restore(self) -> None:
+        self.basis = choose_basis(self.problem, self.x)
+        self.x = self.basis.restore(self.problem, self.x).clamp_(min=0)
+        self.gradient = self._gradient(self.x)
+
+    def _violations(self) -> Tensor:
+        v = self.basis.multipliers(self.gradient)
+        return certificate.violations(self.problem, self.x, self.gradient, v, floor=_STRICT_FLOOR)
+
+    def _leave_face(self, threshold: float) -> Tensor | None:
+        """A downhill step that frees bound variables, or None if there is none."""
+        for _ in range(self.problem.settings.pivot_limit(self.problem.hessian.size) + 1):
+            wanted = ((self._violations() > threshold) & (self.x == 0)).index_fill_(
+                1, self.basis.basics, False
+            )
+            if not wanted.any():
+                return None
+            at_zero = self.x[0, self.basis.basics] == 0
+            blocks = (self.basis.rows > 0) & at_zero[:, None]
+            open_ = wanted & ~blocks.any(0)
+            if open_.any():
+                return self._steepest_step(open_)
+            entering = int(wanted[0].nonzero()[0])
+            leaving = torch.where(blocks[:, entering], self.basis.basics, self.problem.hessian.size).argmin()
+            self.basis = self.basis.exchange(int(leaving), entering)
+            self.pivots += 1
+            self.least_index_exchanges += 1
+        return None
+
+    def _steepest_step(self, wanted: Tensor) -> Tensor:
+        """The support grows by a quarter at most, which is quick but seldom far into a singular face."""
+        slopes = (-self.basis.reduce(self.gradient) / self.problem.scale).clamp_(min=0) * wanted
+        steepest = slopes.topk(min(1 + int(self.x.count_nonzero()) // 4, slopes.shape[1]))
+        step = torch.zeros_like(slopes).scatter_(1, steepest.indices, steepest.values)
+        return self.basis.complete(step / self.problem.scale)
+
+    def _search(self, step: Tensor) -> bool:
+        """Go to the lowest feasible point along `step`, or a lower one past it. False if it curves down."""
+        self.products += 1
+        slope = float((self.basis.reduce(self.gradient) * step).sum())
+        curvature = float((self.problem.hessian.times(step) * step).sum())
+        squared = float((step * self.problem.scale).square().sum())
+        if curvature < -self.problem.slack * squared:
+            return False
+        if not (slope < 0 and squared > 0):
+            return True
+        length = -slope / max(curvature, FLAT / 100 * squared)
+        breaks = torch.where(step < 0, -self.x / step, torch.inf)
+        passed = breaks[breaks <= length].sort().values
+        length = float(passed[0]) if len(passed) else length
+        x = (self.x + length * step).clamp_(min=0).masked_fill_(breaks <= length * (1 + 1e-14), 0.0)
+        gain = length * (slope + 0.5 * length * max(curvature, 0.0))
+        self.x = self._bend(step, passed, gain, x)
+        return True
+
+    def _bend(self, step: Tensor, passed: Tensor, gain: float, straight: Tensor) -> Tensor:
+        """Try stopping at a later bound, with the variables before it held at zero, to drop many at once."""
+        count = len(passed)
+        while count > 2:
+            change = self.basis.complete((float(passed[count - 1]) * (1 + 1e-14) * step).maximum(-self.x))
+            if (self.x + change >= 0).all():
+                self.products += 1
+                average = self.basis.reduce(self.gradient) + 0.5 * self.problem.hessian.times(change)
+                if float((average * change).sum()) < gain:
+                    return self.x + change
+            count //= 3
+        return straight

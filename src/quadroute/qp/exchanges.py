@@ -1,0 +1,207 @@
+"""Active-set CG for a batch. Every problem advances by one shared product, whatever its stage.
+
+A problem either takes a CG step on its face, where x may leave the bounds, or jumps: it drops its negative
+variables and gets a fresh gradient. Freeing variables needs no product. Only a jump can be certified.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quadroute.qp import certificate
+from quadroute.qp.precision import FLAT
+from quadroute.qp.preconditioners import Projector
+from quadroute.qp.problem import Problem
+from quadroute.qp.projected_steps import inspect_pair, project
+from quadroute.qp.records import Outcome
+from quadroute.qp.status import INACCURATE, NOT_CONVEX, OPTIMAL
+
+# The margin rule: CG stops early once wrong signs exceed this share of what is left of the face's residual.
+_MARGIN = 0.3
+_PATIENCE = 6
+STRICT_FLOOR = 0.03
+
+
+@dataclass
+class State:
+    """One row for each unfinished problem; per-problem numbers are columns, so that they broadcast."""
+
+    index: Tensor
+    weights: Tensor
+    x: Tensor
+    gradient: Tensor
+    free: Tensor
+    direction: Tensor
+    energy: Tensor  # r'Mr at the last CG step; infinite after a restart
+    fresh: Tensor  # the gradient comes from a product with x, not from the recurrence
+    best_x: Tensor  # the lowest feasible point
+    best_gradient: Tensor
+    best_value: Tensor
+    failures: Tensor  # jumps since the last one that gained
+    steps: Tensor  # CG steps since the last jump
+    pivots: Tensor
+    status: Tensor
+
+    def take(self, rows: Tensor) -> "State":
+        return State(**{name: value[rows] for name, value in vars(self).items()})
+
+
+def exchange_faces(
+    problem: Problem, x: Tensor, gradient: Tensor, weights: Tensor, inverse: Callable[[Tensor], Tensor] | None
+) -> Outcome:
+    """From a feasible x with a fresh gradient. A problem that stalls is INACCURATE, at its best point."""
+    state = _start(problem, x, gradient, weights)
+    outcome = Outcome(
+        *(torch.as_tensor(a, device=x.device) for a in Outcome.unsolved(*x.shape, problem.B.shape[1]))
+    )
+    products, projector = 0, Projector.build(problem, inverse, weights, state.free)
+    while True:
+        v = projector.multipliers(state.gradient)
+        finished = _collect(problem, state, v, products, outcome)
+        if finished.any():
+            rows = (~finished).nonzero()[:, 0]
+            if not len(rows):
+                return outcome
+            problem, state, v = problem.take(rows), state.take(rows), v[rows]
+            projector = replace(projector, weights=projector.weights[rows], lifted=projector.lifted[rows])
+        jumps, widened = _decide(problem, state, v)
+        target = state.x
+        if jumps.any():
+            target, projector = _land(problem, state, jumps, inverse)
+        elif widened:
+            projector = Projector.build(problem, inverse, state.weights, state.free)
+        _advance(problem, state, projector, jumps, target)
+        products += 1
+
+
+def _start(problem: Problem, x: Tensor, gradient: Tensor, weights: Tensor) -> State:
+    zeros = torch.zeros(len(x), 1, dtype=torch.int32, device=x.device)
+    return State(
+        index=torch.arange(len(x), device=x.device),
+        weights=weights,
+        x=x,
+        gradient=gradient,
+        # A feasible point for a general B is a vertex, on whose face B may have lost rank.
+        free=x > 0,
+        direction=torch.zeros_like(x),
+        energy=zeros.double() + torch.inf,
+        fresh=zeros == 0,
+        best_x=x,
+        best_gradient=gradient,
+        best_value=certificate.objective(problem, x, gradient)[:, None],
+        failures=zeros,
+        steps=zeros,
+        pivots=zeros,
+        status=zeros[:, 0],
+    )
+
+
+def _collect(problem: Problem, state: State, v: Tensor, products: int, outcome: Outcome) -> Tensor:
+    """Move the problems that are certified, or that must give up, to `outcome`."""
+    settings, size = problem.settings, problem.hessian.size
+    stalled = (state.failures > _PATIENCE) | (state.pivots > min(settings.pivot_limit(size) - 1, 500))
+    finished, solved = stalled[:, 0] | (state.status != OPTIMAL), torch.zeros_like(state.fresh[:, 0])
+    residual = torch.full_like(state.energy[:, 0], torch.inf)
+    if state.fresh.any():
+        strict = certificate.residual(problem, state.x, state.gradient, v, floor=_floor(problem))
+        solved = state.fresh[:, 0] & (strict <= settings.tol) & (state.status == OPTIMAL)
+        finished |= solved
+    if solved.any():
+        residual = certificate.residual(problem, state.x, state.gradient, v)
+    if finished.any():
+        status = torch.where(solved, OPTIMAL, state.status.clamp(min=INACCURATE))
+        counts = torch.stack([status, state.pivots[:, 0], torch.full_like(status, products)])
+        x = torch.where(solved[:, None], state.x, state.best_x)
+        parts = (x, v, certificate.objective(problem, state.x, state.gradient), residual)
+        outcome.put(state.index[finished], Outcome(*(part[finished] for part in parts), counts[:, finished]))
+    return finished
+
+
+def _floor(problem: Problem) -> float:
+    """CG stops as soon as it may, so in float64 it must not lean on the allowance for rounding."""
+    return 1.0 if problem.settings.single else STRICT_FLOOR
+
+
+def _decide(problem: Problem, state: State, v: Tensor) -> tuple[Tensor, bool]:
+    """Free the variables that want it, and say which problems jump. Signs only ever cut CG short."""
+    reduced = state.gradient + problem.columns_times(v) if v.shape[1] else state.gradient
+    sizes = certificate.gradient_sizes(problem, state.x, state.gradient, v, floor=_floor(problem))
+    limit = sizes.mul_(0.5 * problem.settings.tol)
+    inside = reduced * state.free
+    wanted = (reduced < -limit) & ~state.free & problem.allowed
+    converged = (inside.abs() <= limit).all(1, keepdim=True)
+
+    def energy(values: Tensor) -> Tensor:
+        return (values / problem.scale).square_().sum(1, keepdim=True)
+
+    bar = energy(inside) * (_MARGIN * 4.0**state.failures).square() * ~converged
+    negative = (state.x.clamp(max=0) * problem.scale).square_().sum(1, keepdim=True)
+    outside = energy(reduced * wanted)
+    exchange = negative + outside > bar
+    # CG is finite in exact arithmetic; far past that count, rounding has taken over.
+    tired = state.steps > 3 * state.free.sum(1, keepdim=True) + 20
+    jumps = (exchange & (negative > 0)) | (converged & ~exchange) | tired
+    state.failures = state.failures + _PATIENCE * 2 * tired
+    if not exchange.any():
+        return jumps, False
+    state.free = state.free | (wanted & exchange)
+    state.energy = state.energy.masked_fill(exchange, torch.inf)
+    state.pivots = state.pivots + exchange
+    return jumps, True
+
+
+def _land(
+    problem: Problem, state: State, jumps: Tensor, inverse: Callable[[Tensor], Tensor] | None
+) -> tuple[Tensor, Projector]:
+    """Drop the negative variables of the problems that jump, and return to Bx = c."""
+    state.free = state.free & ~(jumps & (state.x < 0))
+    if problem.settings.simplex or not problem.B.shape[1]:
+        target = project(problem, state.x, state.weights * (state.free & (state.x > 0)))
+        state.free = state.free & ~(jumps & (state.x > 0) & (target == 0))
+        return target, Projector.build(problem, inverse, state.weights, state.free)
+    projector = Projector.build(problem, inverse, state.weights, state.free)
+    target = projector.restore(problem, state.x * state.free)
+    return target.float().double() if problem.settings.single else target, projector
+
+
+def _advance(problem: Problem, state: State, projector: Projector, jumps: Tensor, target: Tensor) -> None:
+    """Spend one product on each problem: at `target` if it jumps, and otherwise on a CG step."""
+    reduced = state.gradient
+    if problem.B.shape[1]:
+        reduced = reduced + problem.columns_times(projector.multipliers(reduced))
+    scaled = projector.apply(reduced)
+    energy = (reduced * scaled).sum(1, keepdim=True)
+    direction = (state.direction * (energy / state.energy).nan_to_num_(posinf=0.0)).sub_(scaled)
+    if problem.B.shape[1]:
+        direction -= (projector.lifted * problem.rows_times(direction)[:, :, None]).sum(1)
+    any_jump = bool(jumps.any())
+    product = problem.hessian.times(torch.where(jumps, target, direction) if any_jump else direction)
+    curvature = (direction * product).sum(1, keepdim=True)
+    squared = (direction * problem.scale).square_().sum(1, keepdim=True)
+    curved = curvature > FLAT * squared
+    length = torch.where(curved, energy / curvature, 0)
+    state.status = state.status.masked_fill(
+        (~jumps & (curvature < -problem.slack * squared))[:, 0], NOT_CONVEX
+    )
+    state.failures = state.failures + _PATIENCE * 2 * (~jumps & ~curved)
+    state.x, state.gradient = state.x.addcmul(length, direction), state.gradient.addcmul(length, product)
+    state.direction, state.energy = direction, energy.masked_fill_(jumps, torch.inf)
+    state.fresh, state.steps = jumps, (state.steps + 1) * ~jumps
+    if any_jump:
+        state.x = torch.where(jumps, target, state.x)
+        state.gradient = torch.where(jumps, product - problem.b, state.gradient)
+        _keep_best(problem, state, jumps)
+
+
+def _keep_best(problem: Problem, state: State, jumps: Tensor) -> None:
+    found = inspect_pair(problem, state.best_x, state.best_gradient, state.x, state.gradient)
+    state.status = state.status.maximum(found * jumps[:, 0])
+    value = certificate.objective(problem, state.x, state.gradient)[:, None]
+    feasible = (state.x >= 0).all(1) & (certificate.row_violation(problem, state.x) <= problem.settings.tol)
+    gained = jumps & feasible[:, None] & (value < state.best_value)
+    state.best_x = torch.where(gained, state.x, state.best_x)
+    state.best_gradient = torch.where(gained, state.gradient, state.best_gradient)
+    state.best_value = torch.where(gained, value, state.best_value)
+    state.failures = torch.where(gained & (state.failures <= _PATIENCE), 0, state.failures + jumps)

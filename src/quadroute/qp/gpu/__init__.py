@@ -1,0 +1,1 @@
+"""The GPU path: the CPU kernel's method in Triton, for bounds and the simplex."""

@@ -1,0 +1,134 @@
+"""Launch the Triton kernels. Nothing here waits for the device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quadroute.qp.gpu.solve_triton import adjoint_kernel, check_kernel, solve_kernel
+from quadroute.qp.gpu.tableau_triton import PADDING
+from quadroute.qp.precision import ASYMMETRY, DOUBLE_SLACK, EPSILON, FLAT, SINGLE_SLACK
+from quadroute.qp.records import Batch, Outcome, Settings
+from quadroute.qp.status import NOT_CONVEX, NOT_FINITE, NOT_SYMMETRIC
+
+# One warp to a program, so that no reduction needs shared memory.
+_BLOCK_NUMBERS, _MAX_PROGRAMS, _SCRATCH_BYTES = 128, 4096, 2**29
+_MAX_CHECKED_WIDTH = 64
+_MIN_SINGLE_WIDTH = 16
+_SINGLE_EPSILON, _SINGLE_FLAT = 2.0**-23, 1e-5
+
+
+def solve_on_device(batch: Batch, settings: Settings) -> Outcome:
+    """`start` is not used: building a tableau on a given face costs as much as finding that face."""
+    with _on(batch.vector):
+        A, verdicts = _checked(batch.matrix, settings)
+        b = _linear_term(batch) if settings.gram else batch.vector.contiguous()
+        (count, size), like = b.shape, batch.vector
+        shapes = ((count, size), (count, int(settings.simplex)), (count,), (count,))
+        counts = like.new_empty((3, count), dtype=torch.int32)
+        outcome = Outcome(*(like.new_empty(shape) for shape in shapes), counts)
+        # float32 is enough for most float32 problems. What it cannot certify is done again in float64.
+        tries_single = settings.single and size >= _MIN_SINGLE_WIDTH
+        if tries_single:
+            _launch(A, b, verdicts, outcome, settings, torch.float32, retry=False)
+        _launch(A, b, verdicts, outcome, settings, torch.float64, retry=tries_single)
+    return outcome
+
+
+def adjoint_on_device(batch: Batch, settings: Settings, x: Tensor, g: Tensor) -> Tensor:
+    (count, size), u = x.shape, x.new_empty(x.shape)
+    with _on(x):
+        A = _gram(batch.matrix, settings.ridge) if settings.gram else batch.matrix.contiguous()
+        programs, scratch, layout = _layout(x, torch.float64, size + 2)
+        adjoint_kernel[(programs,)](
+            A, x.contiguous(), g.contiguous(), scratch, u, count, count // len(A), size,
+            FLAT=FLAT, SIMPLEX=settings.simplex, **layout,
+        )  # fmt: skip
+    return u
+
+
+def _on(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, not on its arguments'."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()
+
+
+def _width(size: int) -> int:
+    return max(2, 1 << (size - 1).bit_length())
+
+
+def _layout(rows: Tensor, dtype: torch.dtype, terms: int) -> tuple[int, Tensor, dict[str, int]]:
+    """The number of programs, their scratch memory, and the kernel's block sizes."""
+    count, width = len(rows), _width(rows.shape[1])
+    problems, capacity = min(16, max(1, _BLOCK_NUMBERS // width)), terms + width - rows.shape[1]
+    numbers = problems * capacity * (width + PADDING.value)
+    programs = min(-(-count // problems), _MAX_PROGRAMS, _SCRATCH_BYTES // (numbers * dtype.itemsize))
+    layout = {"PROBLEMS": problems, "WIDTH": width, "CAPACITY": capacity, "num_warps": 1}
+    return programs, rows.new_empty(programs * numbers, dtype=dtype), layout
+
+
+def _launch(
+    A: Tensor,
+    b: Tensor,
+    verdicts: Tensor,
+    outcome: Outcome,
+    settings: Settings,
+    dtype: torch.dtype,
+    *,
+    retry: bool,
+) -> None:
+    (count, size), is_single = b.shape, dtype == torch.float32
+    programs, scratch, layout = _layout(b, dtype, size + _width(size) + 8)
+    # A certificate computed in float32 is itself uncertain, so it must pass with room to spare.
+    tol = 0.4 * settings.tol if is_single else settings.tol * (1 - _SINGLE_EPSILON)
+    aim = tol if settings.single else min(tol, 1e-12)
+    budget = min(settings.pivot_limit(size), 20 * size + 100)
+    solve_kernel[(programs,)](
+        A, b, verdicts, scratch, *outcome, count, count // len(A), size, budget, 3 if is_single else 12, aim, tol,
+        EPSILON=_SINGLE_EPSILON if is_single else EPSILON, FLAT=_SINGLE_FLAT if is_single else FLAT,
+        SIMPLEX=settings.simplex, RETRY=retry, **layout,
+    )  # fmt: skip
+
+
+def _gram(Z: Tensor, ridge: float) -> Tensor:
+    Z = Z.double()
+    A = Z.mT @ Z
+    A.diagonal(dim1=1, dim2=2).add_(ridge)
+    return A
+
+
+def _linear_term(batch: Batch) -> Tensor:
+    """Z'y. Only b masks with -inf; from y it is an error, which NaN reports."""
+    y = batch.vector.double().reshape(len(batch.matrix), len(batch.vector) // len(batch.matrix), -1)
+    return (y @ batch.matrix.double()).flatten(0, 1).nan_to_num_(torch.nan, torch.nan, torch.nan)
+
+
+def _checked(matrix: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """A symmetric contiguous stack of A, and a status for each."""
+    if settings.gram:
+        A = _gram(matrix, settings.ridge)
+        return A, A.sum((1, 2)).isfinite().logical_not_().int() * NOT_FINITE
+    count, size, width = len(matrix), matrix.shape[2], _width(matrix.shape[2])
+    slack = (SINGLE_SLACK if settings.single else DOUBLE_SLACK) * size
+    if width > _MAX_CHECKED_WIDTH:
+        return _checked_by_torch(matrix, slack)
+    A, verdicts = matrix.new_empty(matrix.shape), matrix.new_empty(count, dtype=torch.int32)
+    problems, warps = min(32, max(1, 512 // width**2)), max(1, width**2 * matrix.itemsize // 8192)
+    check_kernel[(-(-count // problems),)](
+        matrix.contiguous(), A, verdicts, count, size, slack, PROBLEMS=problems, WIDTH=width, num_warps=warps
+    )
+    return A, verdicts
+
+
+def _checked_by_torch(matrix: Tensor, slack: float) -> tuple[Tensor, Tensor]:
+    """For matrices too large for one block of registers."""
+    A, sizes = ((matrix + matrix.mT) * 0.5).contiguous(), matrix.diagonal(dim1=1, dim2=2).double().abs()
+    least = torch.where(sizes > 0, sizes, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=1.0)
+    unit = sizes.maximum(least).rsqrt()
+    units = unit[:, :, None] * unit[:, None]
+    skew, shifted = ((matrix - matrix.mT) * units).abs().amax((1, 2)), A * units
+    shifted.diagonal(dim1=1, dim2=2).add_(slack)
+    verdicts = (torch.linalg.cholesky_ex(shifted).info != 0).int() * NOT_CONVEX
+    return A, verdicts.masked_fill_(skew > ASYMMETRY, NOT_SYMMETRIC).masked_fill_(
+        ~skew.isfinite(), NOT_FINITE
+    )

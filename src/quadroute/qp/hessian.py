@@ -1,0 +1,75 @@
+"""The matrix A of the quadratic, whether it was given or is Z'Z + ridge * I."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quadroute.qp.matrices import Matrix
+
+_EQUILIBRATION_ROUNDS, _PROBES = 6, 2
+
+
+@dataclass(frozen=True)
+class Hessian:
+    matrix: Matrix
+    gram: bool
+    ridge: float
+
+    @property
+    def size(self) -> int:
+        return self.matrix.shape[1]
+
+    def times(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        """Ax; or, given y, Ax - Z'y by way of Zx - y, which keeps the digits that forming Z'Z loses."""
+        image = self.matrix.times(x)
+        if not self.gram:
+            return image
+        product = self.matrix.transposed_times(image if y is None else image - y)
+        return product.add_(x, alpha=self.ridge) if self.ridge else product
+
+    def dense(self) -> Tensor:
+        A = self.matrix.dense(self.gram)
+        if self.gram:
+            A.diagonal(dim1=1, dim2=2).add_(self.ridge)
+        return A
+
+    def take(self, problems: Tensor) -> "Hessian":
+        return replace(self, matrix=self.matrix.take(problems))
+
+    def noise(self, count: int, seed: int = 0) -> Tensor:
+        """Random rows that are the same on every run and leave the global generator alone."""
+        rows = torch.randn(
+            count, self.size, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)
+        )
+        return rows.to(self.matrix.device)
+
+    def diagonal(self) -> tuple[Tensor, int]:
+        """The diagonal or a stand-in of about its size, and the products that it cost."""
+        known = self.matrix.diagonal(self.gram)
+        if known is not None:
+            return known + self.ridge, 0
+        rows = self.times(self.noise(1)).abs()
+        if _is_even(rows):
+            return rows.square().mean().sqrt().expand(1, self.size), 1
+        if self.size <= 4 * _EQUILIBRATION_ROUNDS * _PROBES:
+            return self.dense().diagonal(dim1=1, dim2=2), 1 + self.size
+        return self._equilibrate(), 1 + _EQUILIBRATION_ROUNDS * _PROBES
+
+    def _equilibrate(self) -> Tensor:
+        """Ruiz's scaling, with row norms from random products. Each round halves the error's logarithm."""
+        scale = torch.ones(1, self.size, dtype=torch.float64, device=self.matrix.device)
+        for seed in range(1, _EQUILIBRATION_ROUNDS + 1):
+            unit = torch.where(scale > 0, 1 / scale, 0)
+            norms = self.times(self.noise(_PROBES, seed) * unit).square().mean(0, keepdim=True).sqrt()
+            scale = (scale * norms).sqrt()
+        return scale.square()
+
+
+def _is_even(rows: Tensor) -> bool:
+    """Whether one random product looks as it would if all variables had one scale."""
+    sizes = rows[rows > 0]
+    if not len(sizes):
+        return True
+    quartile = sizes.kthvalue(1 + len(sizes) // 4).values
+    return bool(quartile > 0.01 * sizes.max() and sizes.min() * len(sizes) > 0.01 * quartile)

@@ -1,0 +1,178 @@
+"""The primal active-set method, on a symmetric tableau T that is never stored.
+
+Row j of T says how everything responds as bound variable j rises: the free variables fall by their entries,
+and the other gradients rise by theirs. Freeing or binding a variable changes T by one rank-one term, so
+T = A - 2 diag(free) + the terms so far. A row then costs one pass over those terms, with no triangular solve.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from quadroute.qp.kernel.vectors import (
+    LANES,
+    address,
+    if_less,
+    load,
+    maximum,
+    minimum,
+    put,
+    smallest,
+    spread,
+    step,
+    store,
+    tag,
+    tagged,
+)
+from quadroute.qp.kernel.workspace import Workspace, combine
+from quadroute.qp.precision import EPSILON, FLAT
+
+
+@step
+def descend(w: Workspace, rank: int, size: float, budget: int, warm: bool, noise: float) -> int:
+    """Pivot until no gradient is negative, or the budget or the memory runs out. Returns the pivots made.
+
+    On entry the `rank` basic variables are free and their terms are in place. If `warm`, other entries of x
+    may be positive; they are taken up first. `size` is the largest entry of x. Entries of T under `noise`
+    count as zeros that the elimination of B failed to make exact.
+    """
+    count, spare, pivots = 2 * rank, 0, 0
+    waiting = 0 if warm else w.size
+    while True:
+        while waiting < w.size and (w.x[waiting] == 0 or w.free[waiting] != 0):
+            waiting += 1
+        j = waiting
+        if j == w.size:
+            price = _price(w)
+            if price >= -4 * EPSILON * size:
+                return pivots
+            j = tag(price)
+        if pivots >= budget or count + 2 > w.capacity:
+            return pivots
+        _form_row(w, w.row, j, count)
+        slope, curvature, before = w.gradient[j], w.row[j], w.x[j]
+        flat = not curvature > FLAT
+        if flat and abs(slope) <= 1e4 * (EPSILON * size + w.margin[j]):
+            slope = w.gradient[j] = 0.0
+        move = max((np.inf if slope < 0 else -np.inf) if flat else -slope / curvature, -before)
+        move, blocker = _ratio_test(w, move, noise)
+        if move == np.inf:
+            return pivots
+        _advance(w, j, move)
+        size = max(size, before + move)
+        pivots += before == 0
+        if blocker >= 0:
+            pivots += 1
+            count, spare = _bind(w, blocker, j, count, spare, noise)
+            # j is now part-way up, and must be the next to move.
+            waiting = min(waiting, j)
+        elif before + move > 0:
+            _pivot(w, w.row, j, count, 1.0)
+            count, spare = count + 1, spare + 1
+        else:
+            pivots += before > 0
+
+
+@step
+def _price(w: Workspace) -> float:
+    """The most negative gradient of a bound variable, tagged with its index."""
+    best = spread(np.inf)
+    for i in range(0, w.width, LANES):
+        price = if_less(0.0, load(w.free, i), 1.0, minimum(load(w.gradient, i) + load(w.margin, i), 1.0))
+        best = minimum(tagged(price, i), best)
+    return smallest(best)
+
+
+@step
+def _form_row(w: Workspace, out: Any, j: int, count: int) -> None:
+    """Row j of T, but for the -2 on a free variable's diagonal."""
+    for p in range(count):
+        w.factors[p] = w.weights[p] * w.terms[p * w.width + j]
+    combine(out, address(w.matrix, j * w.width), w.terms, w.partners, w.factors, count, w.width)
+
+
+@step
+def _ratio_test(w: Workspace, move: float, noise: float) -> tuple[float, int]:
+    """Shorten `move` to where the first free variable reaches zero, and name it (or -1)."""
+    lowest = spread(0.0)
+    for i in range(0, w.width, LANES):
+        lowest = minimum(if_less(0.0, load(w.free, i), load(w.x, i) - move * load(w.row, i), 0.0), lowest)
+    if smallest(lowest) == 0:
+        return move, -1
+    sign, length, blocker = np.sign(move), abs(move), -1
+    for i in range(w.size):
+        rate = sign * w.row[i] * w.free[i]
+        if rate > noise and w.x[i] < length * rate:
+            length, blocker = w.x[i] / rate, i
+    return sign * length, blocker
+
+
+@step
+def _advance(w: Workspace, j: int, move: float) -> None:
+    after = w.x[j] + move
+    for i in range(0, w.width, LANES):
+        change = move * load(w.row, i)
+        store(w.gradient, i, load(w.gradient, i) + change)
+        store(w.x, i, put(maximum(load(w.x, i) - change * load(w.free, i), 0.0), j - i, after))
+
+
+@step
+def _pivot(w: Workspace, row: Any, j: int, count: int, free: float) -> None:
+    """Append the term that frees (1.0) or binds (0.0) variable j, whose row of T is `row`."""
+    term, diagonal = address(w.terms, count * w.width), row[j]
+    for i in range(0, w.width, LANES):
+        store(term, i, put(load(row, i), j - i, diagonal + (1 - 2 * free)))
+        store(w.free, i, put(load(w.free, i), j - i, free))
+    w.weights[count], w.partners[count] = -1.0 / diagonal, count * w.width
+
+
+@step
+def pair_up(w: Workspace, count: int) -> None:
+    """Make rows `count` and `count + 1` of the terms, u and v, subtract uv' + vu' from T."""
+    w.weights[count] = w.weights[count + 1] = -1.0
+    w.partners[count], w.partners[count + 1] = (count + 1) * w.width, count * w.width
+
+
+@step
+def _bind(w: Workspace, leaving: int, entering: int, count: int, spare: int, noise: float) -> tuple[int, int]:
+    """Bind a variable that reached zero. `spare` counts free variables beyond the rank of B."""
+    _form_row(w, w.other, leaving, count)
+    w.other[leaving] -= 2.0
+    w.x[leaving] = w.gradient[leaving] = 0.0
+    coupling = w.row[leaving]
+    if spare > 0 and -w.other[leaving] > noise * (1 + coupling * coupling):
+        _pivot(w, w.other, leaving, count, 0.0)
+        return count + 1, spare - 1
+    # B would lose rank without `leaving`, so `entering` takes its place and a multiplier absorbs its gradient.
+    first, second = address(w.terms, count * w.width), address(w.terms, (count + 1) * w.width)
+    shift, tilt = -w.gradient[entering] / coupling, 0.5 * w.row[entering] / coupling
+    w.other[leaving] = 1.0
+    w.row[entering] -= 1.0
+    for i in range(0, w.width, LANES):
+        other = load(w.other, i)
+        store(w.gradient, i, load(w.gradient, i) + shift * other)
+        store(first, i, other)
+        store(second, i, (load(w.row, i) - tilt * other) / coupling)
+    pair_up(w, count)
+    w.free[leaving], w.free[entering] = 0.0, 1.0
+    return count + 2, spare
+
+
+@step
+def minimise_on_face(w: Workspace, face: Any, rank: int) -> None:
+    """From x = 0, free every variable of the face with no regard to signs. Dependent ones stay at zero."""
+    count = 2 * rank
+    for i in range(0, w.width, LANES):
+        store(w.x, i, 0.0)
+    for j in range(w.size):
+        if face[j] == 0 or w.free[j] != 0:
+            continue
+        _form_row(w, w.row, j, count)
+        if w.row[j] > FLAT:
+            move = -w.gradient[j] / w.row[j]
+            for i in range(0, w.width, LANES):
+                change = move * load(w.row, i)
+                store(w.gradient, i, load(w.gradient, i) + change)
+                store(w.x, i, put(load(w.x, i) - change * load(w.free, i), j - i, move))
+            _pivot(w, w.row, j, count, 1.0)
+            count += 1

@@ -1,0 +1,103 @@
+"""One thread's scratch memory, and the row combination that most of the kernel's time goes to."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quadroute.qp.kernel.vectors import LANES, address, load, step, store
+
+_VECTORS = 12
+
+
+class Workspace(NamedTuple):
+    """Pointers to rows of `width` numbers. Variables are scaled so that the matrix has a unit diagonal."""
+
+    size: int
+    width: int  # size, rounded up to whole vectors; the extra variables stay fixed at zero
+    capacity: int  # rows in `terms`
+    scale: Any  # square root of the diagonal
+    unit: Any  # 1 / scale, which is also the scaled row of sum(x) = 1
+    linear: Any  # b
+    margin: Any  # how negative a gradient must be to free its variable; infinite for a fixed one
+    x: Any
+    answer: Any  # x in the caller's units
+    gradient: Any
+    product: Any  # Ax
+    free: Any  # 1 or 0
+    row: Any
+    other: Any
+    zeros: Any
+    matrix: Any
+    terms: Any  # the tableau's rank-one terms
+    weights: Any
+    factors: Any  # coefficients for `combine`
+    partners: Any  # offset in `terms` of each term's second vector
+    offsets: Any  # row offsets for `combine`
+
+
+def allocate(size: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The memory that `carve` divides."""
+    width = -(-size // LANES) * LANES
+    depth = max(capacity, size)
+    return np.empty((_VECTORS + size + depth) * width + 2 * depth + LANES), np.empty(2 * depth, np.int64)
+
+
+@step
+def carve(numbers: np.ndarray, integers: np.ndarray, size: int, capacity: int) -> Workspace:
+    width = -(-size // LANES) * LANES
+    depth = len(integers) // 2
+    # A vector that straddles two cache lines costs two loads.
+    first = address(numbers, -(np.int64(numbers.ctypes.data) // 8) % LANES)
+    for i in range(0, _VECTORS * width, LANES):
+        store(first, i, 0.0)
+    weights = address(first, (_VECTORS + size + depth) * width)
+    return Workspace(
+        size,
+        width,
+        capacity,
+        first,
+        address(first, width),
+        address(first, 2 * width),
+        address(first, 3 * width),
+        address(first, 4 * width),
+        address(first, 5 * width),
+        address(first, 6 * width),
+        address(first, 7 * width),
+        address(first, 8 * width),
+        address(first, 9 * width),
+        address(first, 10 * width),
+        address(first, 11 * width),
+        address(first, _VECTORS * width),
+        address(first, (_VECTORS + size) * width),
+        weights,
+        address(weights, depth),
+        address(integers, 0),
+        address(integers, depth),
+    )
+
+
+@step
+def combine(out: Any, base: Any, rows: Any, offsets: Any, factors: Any, count: int, width: int) -> None:
+    """out = base + the sum of factors[p] times the row at offsets[p]."""
+    i = 0
+    while i + 4 * LANES <= width:
+        # Four sums at once hide the latency of a fused multiply-add.
+        first, second = load(base, i), load(base, i + LANES)
+        third, fourth = load(base, i + 2 * LANES), load(base, i + 3 * LANES)
+        for p in range(count):
+            at, factor = offsets[p] + i, factors[p]
+            first = first + factor * load(rows, at)
+            second = second + factor * load(rows, at + LANES)
+            third = third + factor * load(rows, at + 2 * LANES)
+            fourth = fourth + factor * load(rows, at + 3 * LANES)
+        store(out, i, first)
+        store(out, i + LANES, second)
+        store(out, i + 2 * LANES, third)
+        store(out, i + 3 * LANES, fourth)
+        i += 4 * LANES
+    while i < width:
+        first = load(base, i)
+        for p in range(count):
+            first = first + factors[p] * load(rows, offsets[p] + i)
+        store(out, i, first)
+        i += LANES

@@ -1,0 +1,94 @@
+"""Choose the path that solves a flat batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse.linalg import LinearOperator
+from torch import Tensor
+
+from quadroute.qp.direct import solve_direct
+from quadroute.qp.matrices import Operator, as_matrix, is_implicit
+from quadroute.qp.matrix_free import solve_matrix_free
+from quadroute.qp.records import Batch, Outcome, Settings
+from quadroute.qp.status import INACCURATE, UNBOUNDED, raise_on_failure
+
+MAX_DIRECT_SIZE = 16_384
+MAX_TRITON_SIZE = 256
+# Up to these sizes a factorisation costs about as much as an easy CG run, and does not mind conditioning.
+_AUTO_DENSE_SIZE, _AUTO_SPARSE_SIZE = 4_096, 1_024
+
+
+def solve_flat(batch: Batch, settings: Settings) -> Outcome:
+    """Arrays in give float64 arrays out, and tensors give tensors on their device."""
+    on_torch = isinstance(batch.vector, Tensor)
+    if not len(batch.vector):
+        rows = settings.simplex if batch.B is None else batch.B.shape[1]
+        outcome = Outcome.unsolved(0, batch.matrix.shape[-1], rows)
+    elif on_torch and fits_triton(batch, settings):
+        outcome = _solve_on_gpu(batch, settings)
+    else:
+        if batch.B is not None and batch.B.shape[1] == 1 and (batch.B == 1).all() and (batch.c == 1).all():
+            batch, settings = batch._replace(B=None, c=None), settings._replace(simplex=True)
+        if picks_direct(batch.matrix, settings.method):
+            outcome = solve_direct(on_host(batch), settings)
+        else:
+            outcome = solve_matrix_free(batch, settings)
+    if settings.check:
+        raise_on_failure(_array(outcome.counts[0]), outcome.residual, settings.tol)
+    if on_torch:
+        return Outcome(*(torch.as_tensor(part, device=batch.vector.device) for part in outcome))
+    return Outcome(*map(_array, outcome)) if isinstance(outcome.x, Tensor) else outcome
+
+
+def picks_direct(matrix: Any, method: str) -> bool:
+    size = matrix.shape[-1]
+    if method == "direct" and size > MAX_DIRECT_SIZE:
+        raise ValueError(f'method="direct" takes up to {MAX_DIRECT_SIZE:,} variables, got {size:,}; use "cg"')
+    if method != "auto":
+        return method == "direct"
+    if len(matrix.shape) == 3:
+        return size <= _AUTO_DENSE_SIZE
+    return size <= _AUTO_SPARSE_SIZE and not isinstance(matrix, Operator | LinearOperator)
+
+
+def fits_triton(batch: Batch, settings: Settings) -> bool:
+    is_small = batch.matrix.shape[-1] <= MAX_TRITON_SIZE and not is_implicit(batch.matrix)
+    return batch.vector.is_cuda and is_small and batch.B is None and settings.method != "cg"
+
+
+def on_host(batch: Batch) -> Batch:
+    """Contiguous float64 arrays, as the kernel takes them."""
+    dense = len(batch.matrix.shape) == 3
+    matrix = _doubles(batch.matrix) if dense else as_matrix(batch.matrix, batch.vector)
+    return Batch(matrix, _doubles(batch.vector), _doubles(batch.B), _doubles(batch.c), _doubles(batch.start))
+
+
+def _solve_on_gpu(batch: Batch, settings: Settings) -> Outcome:
+    # Triton is installed with GPU builds of torch only.
+    from quadroute.qp.gpu.launch import solve_on_device
+
+    outcome = solve_on_device(batch, settings)
+    if settings.check and len(
+        left := ((outcome.counts[0] == INACCURATE) | (outcome.counts[0] == UNBOUNDED)).nonzero()[:, 0]
+    ):
+        matrix = (
+            batch.matrix[left // (len(batch.vector) // len(batch.matrix))]
+            if len(batch.matrix) > 1
+            else batch.matrix
+        )
+        rest = solve_direct(on_host(Batch(matrix, batch.vector[left], None, None, None)), settings)
+        outcome.put(
+            left, Outcome(*(torch.as_tensor(a).to(like) for a, like in zip(rest, outcome, strict=True)))
+        )
+    return outcome
+
+
+def _array(value: Any) -> np.ndarray:
+    return value.numpy(force=True) if isinstance(value, Tensor) else value
+
+
+def _doubles(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        value = value.detach().to("cpu", torch.float64).numpy()
+    return None if value is None else np.ascontiguousarray(value)

@@ -1,0 +1,86 @@
+"""What passes between the public calls and the paths: a flat batch, its settings and its outcome."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from quadroute.qp.status import INACCURATE, INFEASIBLE
+
+
+class Settings(NamedTuple):
+    """Checked options. A tuple, because one tiny problem has only microseconds to spend."""
+
+    simplex: bool
+    gram: bool  # the matrix is Z and the vector y, so A = Z'Z + ridge * I and b = Z'y
+    ridge: float
+    single: bool  # x is returned, and certified, in float32
+    method: str
+    tol: float
+    max_pivots: int | None
+    preconditioner: Any
+    check: bool
+
+    def pivot_limit(self, size: int) -> int:
+        return 200 * size + 1000 if self.max_pivots is None else self.max_pivots
+
+
+class Batch(NamedTuple):
+    """`count` problems, in NumPy or torch. Each of a stack of K matrices serves count / K problems in a row."""
+
+    matrix: Any  # (K, rows, n), or one sparse matrix or operator
+    vector: Any  # (count, rows)
+    B: Any  # (K, m, n) or None; it includes the row of ones if there is also a simplex
+    c: Any  # (count, m) or None
+    start: Any  # (count, n) or None
+
+    def part(self, first: int, last: int) -> "Batch":
+        """Problems `first` to `last`. Each stack comes back with one matrix in all, or one for each."""
+        count = len(self.vector)
+
+        def stack(matrices: Any) -> Any:
+            if matrices is None or len(matrices.shape) == 2:
+                return matrices
+            repeat = count // len(matrices)
+            if repeat == 1 or first // repeat == (last - 1) // repeat:
+                return matrices[first // repeat : (last - 1) // repeat + 1]
+            return matrices[np.arange(first, last) // repeat]
+
+        vector, c, start = (v if v is None else v[first:last] for v in (self.vector, self.c, self.start))
+        return Batch(stack(self.matrix), vector, stack(self.B), c, start)
+
+
+class Outcome(NamedTuple):
+    """One row for each problem."""
+
+    x: Any
+    multipliers: Any
+    objective: Any
+    residual: Any
+    counts: Any  # (3, count): status, pivots, matvecs
+
+    @staticmethod
+    def empty(count: int, size: int, rows: int) -> "Outcome":
+        x, multipliers = np.empty((count, size)), np.zeros((count, rows))
+        return Outcome(x, multipliers, np.empty(count), np.empty(count), np.empty((3, count), np.int32))
+
+    @staticmethod
+    def unsolved(count: int, size: int, rows: int) -> "Outcome":
+        outcome = Outcome.empty(count, size, int(rows))
+        outcome.counts[:] = 0
+        outcome.fail(slice(None), INACCURATE)
+        return outcome
+
+    def fail(self, problems: Any, status: Any) -> None:
+        """Record problems that have no point to return. x is zero if none is feasible, and otherwise NaN."""
+        self.counts[0, problems] = status
+        self.x[problems], self.objective[problems], self.residual[problems] = np.nan, np.nan, np.inf
+        self.x[self.counts[0] == INFEASIBLE] = 0.0
+
+    def put(self, problems: Any, other: "Outcome") -> None:
+        for mine, theirs in zip(self[:4], other[:4], strict=True):
+            mine[problems] = theirs
+        self.counts[:, problems] = other.counts
+
+    def with_offset(self, offset: Any) -> "Outcome":
+        """Put back the constant, (count, 1), that was taken out of b on the simplex."""
+        return self._replace(multipliers=self.multipliers + offset, objective=self.objective - offset[:, 0])

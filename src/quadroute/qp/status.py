@@ -1,0 +1,59 @@
+"""How a solve can end, and the error for each way of failing."""
+
+from typing import Any
+
+import numpy as np
+
+OPTIMAL, INACCURATE, PIVOT_LIMIT, INFEASIBLE, UNBOUNDED, NOT_FINITE, NOT_SYMMETRIC, NOT_CONVEX = range(8)
+NAMES = np.array(
+    [
+        "optimal",
+        "inaccurate",
+        "pivot_limit",
+        "infeasible",
+        "unbounded",
+        "not_finite",
+        "not_symmetric",
+        "not_convex",
+    ]
+)
+
+
+class SolveError(RuntimeError):
+    """No answer could be certified."""
+
+
+class InfeasibleError(SolveError):
+    """No nonnegative x meets the equality constraints."""
+
+
+class NotConvexError(SolveError, ValueError):
+    """A has negative curvature. That is malformed input, though CG finds it only part-way through a solve."""
+
+
+_ERRORS: dict[int, tuple[type[Exception], str]] = {
+    INACCURATE: (
+        SolveError,
+        "the residual stalled at {residual:.2g}, above tol={tol:g}; raise tol, add a ridge or use float64",
+    ),
+    PIVOT_LIMIT: (SolveError, "the pivot limit was reached at residual {residual:.2g}; raise max_pivots"),
+    INFEASIBLE: (InfeasibleError, "the constraints are infeasible: no x >= 0 meets them"),
+    UNBOUNDED: (
+        SolveError,
+        "there is no minimum: the objective is unbounded below along a direction in which A is singular",
+    ),
+    NOT_FINITE: (ValueError, "the input holds NaN or infinity; only b may hold -inf, to fix a variable at 0"),
+    NOT_SYMMETRIC: (ValueError, "A is not symmetric; pass (A + A.T) / 2 if that is what you mean"),
+    NOT_CONVEX: (NotConvexError, "A is not positive semidefinite: it has a direction of negative curvature"),
+}
+
+
+def raise_on_failure(codes: np.ndarray, residuals: Any, tol: float) -> None:
+    """Raise the error of the first problem that is not solved."""
+    failures = np.count_nonzero(codes)
+    if not failures:
+        return
+    first = np.flatnonzero(codes)[0]
+    error, message = _ERRORS[codes[first]]
+    where = f"problem {first} ({failures} of {len(codes)} failed): " if len(codes) > 1 else ""
+    raise error(where + message.format(residual=float(residuals[first]), tol=tol))
