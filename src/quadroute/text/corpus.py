@@ -1,0 +1,107 @@
+"""From files to the windows of token ids that a language model trains on and is judged on."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from quadroute.runtime.errors import InputError
+from quadroute.text.builtin import builtin_documents
+from quadroute.text.documents import Document, Paths, read_documents
+from quadroute.text.sample import HELD_OUT_CHARACTERS, hold_out_end, sample_documents
+from quadroute.text.tokenizer import encode, train_tokenizer
+
+_LEAST_CHARACTERS = 1 << 23
+_CHARACTERS_PER_TOKEN = 5
+_CALIBRATION_TOKENS = 1 << 15
+_CALIBRATION_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Each split is (windows, context + 1) ids. `calibration` is training text that is never trained on."""
+
+    tokenizer: Tokenizer
+    train: Tensor
+    calibration: Tensor
+    valid: Tensor
+    test: Tensor
+
+    def to(self, device: torch.device) -> "Corpus":
+        return replace(self, **{name: windows.to(device) for name, windows in self._splits().items()})
+
+    def describe(self) -> dict[str, int | str]:
+        """Each split's count of predicted tokens, and a digest by which a resumed job knows its text."""
+        digest = hashlib.sha256()
+        for windows in self._splits().values():
+            digest.update(windows.cpu().contiguous().numpy().data.tobytes())
+        counts = {f"{name}_tokens": windows[:, 1:].numel() for name, windows in self._splits().items()}
+        return {**counts, "vocab_size": self.tokenizer.get_vocab_size(), "sha256": digest.hexdigest()}
+
+    def _splits(self) -> dict[str, Tensor]:
+        return {"train": self.train, "calibration": self.calibration, "valid": self.valid, "test": self.test}
+
+
+def load_corpus(
+    text: Paths | None,
+    *,
+    valid: Paths | None = None,
+    test: Paths | None = None,
+    vocab_size: int,
+    context: int,
+    batch: int,
+    steps: int,
+) -> Corpus:
+    """Tokenize `text`, or the built-in text. Of a text far larger than `steps` can use, take a sample."""
+
+    documents = read_documents(text) if text else builtin_documents()
+    characters = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * steps * batch * context)
+    test_text = _held_out_text(test) if test else []
+    if valid:
+        valid_text, train_text = _held_out_text(valid), sample_documents(documents, characters)
+    else:
+        train_text, valid_text = hold_out_end(documents, characters)
+    tokenizer = train_tokenizer(train_text, vocab_size)
+
+    def windows(name: str, documents: list[Document], least: int) -> Tensor:
+        ids = encode(tokenizer, documents)
+        if least and len(ids) <= least * context:
+            raise InputError(
+                f"the {name} text is too short: it has {len(ids):,} tokens and needs {least * context + 1:,}"
+            )
+        return ids.unfold(0, context + 1, context) if least else ids.view(0, context + 1)
+
+    train, calibration = _set_aside(windows("training", train_text, batch + 2), batch)
+    held_out = windows("validation", valid_text, 1), windows("test", test_text, 1 if test else 0)
+    return Corpus(tokenizer, train, calibration, *held_out)
+
+
+def _held_out_text(paths: Paths) -> list[Document]:
+    return sample_documents(read_documents(paths), HELD_OUT_CHARACTERS)
+
+
+def _set_aside(windows: Tensor, batch: int) -> tuple[Tensor, Tensor]:
+    """Take evenly spaced windows for calibration, leaving at least one batch."""
+    wanted = min(_CALIBRATION_TOKENS // (windows.shape[1] - 1), int(_CALIBRATION_SHARE * len(windows)))
+    count = max(2, min(wanted, len(windows) - batch))
+    aside = torch.zeros(len(windows), dtype=torch.bool)
+    aside[torch.arange(count) * len(windows) // count] = True
+    return windows[~aside], windows[aside]
+
+
+class Batches:
+    """The windows in a new order each epoch. A batch depends on its step alone, so a run can resume."""
+
+    def __init__(self, windows: Tensor, size: int, *, seed: int) -> None:
+        self._windows, self._size, self._seed = windows, size, seed
+        self._epoch, self._order = -1, torch.empty(0)
+
+    def __getitem__(self, step: int) -> Tensor:
+        epoch, index = divmod(step, len(self._windows) // self._size)
+        if epoch != self._epoch:
+            order = np.random.default_rng([self._seed, epoch]).permutation(len(self._windows))
+            self._epoch, self._order = epoch, torch.from_numpy(order).to(self._windows.device)
+        return self._windows[self._order[index * self._size : (index + 1) * self._size]].long()

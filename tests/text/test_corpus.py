@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from quadroute import InputError
+from quadroute.text.builtin import builtin_documents
+from quadroute.text.corpus import Batches, load_corpus
+from quadroute.text.documents import Document
+from quadroute.text.tokenizer import encode, train_tokenizer
+
+SHAPE = {"vocab_size": 300, "context": 16, "batch": 4, "steps": 10}
+TEXT = "".join(f"line {index} of the text\n" for index in range(2000))
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    return tmp_path / "a.txt"
+
+
+def test_any_text_survives_encoding():
+    tokenizer = train_tokenizer([Document(TEXT)], 300)
+    unseen = "naïve 字\t🙂\n" * 5000
+    assert tokenizer.decode(encode(tokenizer, [Document(unseen)]).tolist()) == unseen
+
+
+def test_the_splits_share_no_window_and_the_end_is_held_out(text):
+    corpus = load_corpus(text, **SHAPE)
+    rows = torch.cat([corpus.train, corpus.calibration, corpus.valid])
+    assert len(rows.unique(dim=0)) == len(rows)
+    held_out = corpus.tokenizer.decode(corpus.valid[:, :-1].flatten().tolist())
+    assert TEXT.index(held_out) == len(TEXT) - len(TEXT) // 20
+
+
+def test_the_same_text_gives_the_same_corpus_however_it_was_saved(text, tmp_path):
+    (tmp_path / "b.TXT").write_bytes(TEXT[:-1].replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "c.txt").write_text(TEXT.replace("line 7 ", "line 8 "))
+    clean, saved, other = (
+        load_corpus(tmp_path / name, **SHAPE).describe() for name in ("a.txt", "b.TXT", "c.txt")
+    )
+    assert clean == saved != other
+
+
+@pytest.mark.parametrize("split", ["text", "valid", "test"])
+def test_a_short_text_is_refused_with_what_it_needs(text, tmp_path, split):
+    (tmp_path / "short.txt").write_text("a few words")
+    with pytest.raises(
+        InputError, match=rf"{split[:4].replace('text', 'training')}.* too short: it has \d+ tokens"
+    ):
+        load_corpus(**{"text": text, split: tmp_path / "short.txt"}, **SHAPE)
+
+
+def test_an_epoch_uses_each_window_once_and_a_batch_depends_on_its_step_alone():
+    windows = torch.arange(24).view(12, 2)
+    batches = Batches(windows, 4, seed=1)
+    first, second = (torch.cat([batches[step] for step in range(start, start + 3)]) for start in (0, 3))
+    assert torch.equal(first.unique(dim=0), windows)
+    assert not torch.equal(first, second)
+    assert torch.equal(Batches(windows, 4, seed=1)[4], second[4:8])
+
+
+def test_the_built_in_text_is_large_enough_for_the_default_job():
+    assert sum(len(document.text) for document in builtin_documents()) > 3_000_000
