@@ -20,12 +20,13 @@ class Hessian:
     def size(self) -> int:
         return self.matrix.shape[1]
 
-    def times(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        """Ax; or, given y, Ax - Z'y by way of Zx - y, which keeps the digits that forming Z'Z loses."""
+    def times(self, x: Tensor) -> Tensor:
         image = self.matrix.times(x)
-        if not self.gram:
-            return image
-        product = self.matrix.transposed_times(image if y is None else image - y)
+        return self.pull_back(image, x) if self.gram else image
+
+    def pull_back(self, image: Tensor, x: Tensor) -> Tensor:
+        """Z' image + ridge * x."""
+        product = self.matrix.transposed_times(image)
         return product.add_(x, alpha=self.ridge) if self.ridge else product
 
     def dense(self) -> Tensor:

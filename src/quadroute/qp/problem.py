@@ -27,9 +27,13 @@ class Problem:
     c: Tensor
 
     def gradient(self, x: Tensor) -> Tensor:
-        return (
-            self.hessian.times(x) - self.b if self.y is None else self.hessian.times(x, self.y) + self.offset
-        )
+        """Ax - b. For a close fit it is taken from Zx - y, which keeps the digits that Z'Z loses."""
+        if self.y is None:
+            return self.hessian.times(x) - self.b
+        image = self.hessian.matrix.times(x)
+        # Far from y, rounding Zx - y would swamp Zx, and the gradient would not be linear in x.
+        close = self.y.norm(dim=1, keepdim=True) <= 4 * image.norm(dim=1, keepdim=True)
+        return self.hessian.pull_back(image - self.y * close, x) + torch.where(close, self.offset, -self.b)
 
     def take(self, problems: Tensor) -> "Problem":
         tensors = {name: value[problems] for name, value in vars(self).items() if isinstance(value, Tensor)}

@@ -47,11 +47,13 @@ def check_kernel(A, symmetric, verdicts, count, size, slack, PROBLEMS: tl.conste
     fault = tl.max(tl.max(faults, 2), 1)
     tile = tile * unit[:, :, None] * unit[:, None, :] + tl.where(down == across, slack, 0.0)
     convex = fault == 0
-    for j in range(size):
+    j = 0
+    while j < size:
         row = tl.sum(tl.where(down == j, tile, 0.0), 1)
         pivot = pick(row, lanes, j)
         convex &= tl.reshape(pivot, [PROBLEMS]) > 0
         tile -= row[:, :, None] * (row / pivot)[:, None, :]
+        j += 1
     verdict = tl.where(
         fault == 2, NOT_FINITE, tl.where(fault == 1, NOT_SYMMETRIC, tl.where(convex, 0, NOT_CONVEX))
     )
@@ -81,12 +83,14 @@ def _fresh_product(matrix, terms, answer, lanes, inside, active, size):
     tl.store(terms + lanes, answer)
     tl.debug_barrier()
     product = tl.zeros(answer.shape, answer.dtype)
-    for first in range(0, size, UNROLL):
+    first = 0
+    while first < size:
         for offset in tl.static_range(UNROLL):
             j = first + offset
             factor = tl.load(terms + j, mask=active & (j < size), other=0.0)
             row = tl.load(matrix + j * size + lanes, mask=inside & (factor != 0), other=0.0)
             product += factor * row.to(answer.dtype)
+        first += UNROLL
     tl.debug_barrier()
     return product
 
@@ -128,8 +132,10 @@ def solve_kernel(
     floor: tl.constexpr = SINGLE_FLOOR if answers.dtype.element_ty == tl.float32 else DOUBLE_FLOOR
     slots, lanes = tl.arange(0, PROBLEMS)[:, None], tl.arange(0, WIDTH)[None, :]
     terms = scratch + (tl.program_id(0).to(tl.int64) * PROBLEMS + slots) * CAPACITY * (WIDTH + PADDING)
-    for first in range(tl.program_id(0) * PROBLEMS, count, tl.num_programs(0) * PROBLEMS):
+    first = tl.program_id(0) * PROBLEMS
+    while first < count:
         which = (first + slots).to(tl.int64)
+        first += tl.num_programs(0) * PROBLEMS
         mine = which < count
         if RETRY:
             mine &= tl.load(counts + which, mask=mine, other=OPTIMAL) != OPTIMAL
@@ -210,8 +216,10 @@ def adjoint_kernel(
     """Solve A u + w = g and sum(u) = 0 on each support, by freeing its variables with no regard to signs."""
     slots, lanes = tl.arange(0, PROBLEMS)[:, None], tl.arange(0, WIDTH)[None, :]
     terms = scratch + (tl.program_id(0).to(tl.int64) * PROBLEMS + slots) * CAPACITY * (WIDTH + PADDING)
-    for first in range(tl.program_id(0) * PROBLEMS, count, tl.num_programs(0) * PROBLEMS):
+    first = tl.program_id(0) * PROBLEMS
+    while first < count:
         which = (first + slots).to(tl.int64)
+        first += tl.num_programs(0) * PROBLEMS
         matrix, inside = A + which // repeat * size * size, (which < count) & (lanes < size)
         scale = load_scale(matrix, lanes, inside, size, tl.float64)
         unit = 1 / scale

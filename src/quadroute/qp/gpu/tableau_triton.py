@@ -1,7 +1,8 @@
 """Steps on the product-form tableau of `quadroute.qp.kernel.tableau`, for several problems in lock-step.
 
 Vectors are (problems, width) blocks and per-problem numbers are (problems, 1) columns. The terms live in
-scratch memory, each followed by its weight, so registers hold only vectors at any size.
+scratch memory, each followed by its weight, so registers hold only vectors at any size. Loops with
+run-time bounds are `while` loops, because Triton 3.6's interpreter cannot run such a `range` under NumPy 2.4.
 """
 
 import triton
@@ -27,7 +28,7 @@ def least(values, lanes):
 
 @triton.jit
 def any_of(flags):
-    return tl.max(flags.to(tl.int32)) > 0
+    return tl.max(tl.max(flags.to(tl.int32), 1), 0) > 0
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def matrix_row(matrix, j, lanes, mask, size, unit):
 @triton.jit
 def append(terms, count, lanes, term, weight, WIDTH: tl.constexpr):
     tl.store(terms + count * (WIDTH + PADDING) + lanes, term)
-    tl.store(terms + count * (WIDTH + PADDING) + WIDTH, weight)
+    tl.store(terms + count * (WIDTH + PADDING) + WIDTH + lanes, weight, mask=lanes == 0)
     # Other threads read what this one wrote.
     tl.debug_barrier()
 
@@ -55,7 +56,8 @@ def append(terms, count, lanes, term, weight, WIDTH: tl.constexpr):
 @triton.jit
 def tableau_row(row, terms, count, j, lanes, active, SIMPLEX: tl.constexpr, WIDTH: tl.constexpr):
     """Add the terms to row j of the matrix. On the simplex, terms 0 and 1 are each other's partners."""
-    for first in range(0, count, UNROLL):
+    first = 0
+    while first < count:
         for offset in tl.static_range(UNROLL):
             p = first + offset
             term, used = terms + p * (WIDTH + PADDING), active & (p < count)
@@ -63,6 +65,7 @@ def tableau_row(row, terms, count, j, lanes, active, SIMPLEX: tl.constexpr, WIDT
             if SIMPLEX and offset < 2:
                 term = terms + tl.where(first == 0, 1 - offset, p) * (WIDTH + PADDING)
             row += factor * tl.load(term + lanes, mask=used, other=0.0)
+        first += UNROLL
     return row
 
 
