@@ -80,10 +80,10 @@ def planted(seed, size, support, kind="simplex", condition=100.0):
     return plant(rng, factor(rng, size, size, condition), support, kind)
 
 
-def hostile(seed):
-    """Condition to 1e10, scales from 1e-8 to 1e8, ties, duplicate and zero columns, and wide Z."""
+def hostile(seed, sizes=(2, 3, 5, 8, 12, 20, 33)):
+    """Condition to 1e10, scales from 1e-8 to 1e8, ties, duplicate columns, and wide Z."""
     rng = np.random.default_rng(seed)
-    size = int(rng.choice([2, 3, 5, 8, 12, 20, 33]))
+    size = int(rng.choice(sizes))
     rows = int(rng.integers(1, size)) if rng.random() < 0.3 else size + int(rng.integers(0, 10))
     Z = factor(rng, rows, size, 10 ** rng.uniform(0, 10))
     if rng.random() < 0.15:

@@ -31,6 +31,7 @@ class Descent:
     aim: float
     pivots: int = 0
     products: int = 0
+    polish: bool = False  # refine the last face even if its residual is small, for the digits of x
     least_index_exchanges: int = 0
 
     def run(self) -> Outcome:
@@ -59,8 +60,10 @@ class Descent:
             errors = self._violations()
             inside, outside = float((errors * support).max()), float((errors * ~support).max())
             loose = loose_variables(self.basis, support)
-            if inside > max(self.aim, 1e-6 * outside) and refinements < _REFINEMENTS and len(loose):
-                accuracy = min(0.1 * max(self.aim, 1e-6 * outside) / inside, 0.01)
+            enough = max(self.aim, 1e-6 * outside)
+            is_rough = inside > enough or (self.polish and outside <= self.aim)
+            if is_rough and refinements < _REFINEMENTS and len(loose):
+                accuracy = 0.1 * enough / max(inside, 10 * enough)
                 step = self.faces.newton(self.basis, loose, self.gradient, max(accuracy, 1e-14))
                 refinements += 1
             else:
@@ -73,8 +76,8 @@ class Descent:
                 outside > self.aim or ((self.x + step) < 0).any()
             ):
                 return PIVOT_LIMIT
-            if not self._search(step):
-                return NOT_CONVEX
+            if verdict := self._search(step):
+                return verdict
             if not torch.equal(self.x > 0, support):
                 self.pivots, refinements = self.pivots + 1, 0
 
@@ -118,16 +121,18 @@ class Descent:
         step = torch.zeros_like(slopes).scatter_(1, steepest.indices, steepest.values)
         return self.basis.complete(step / self.problem.scale)
 
-    def _search(self, step: Tensor) -> bool:
-        """Go to the lowest feasible point along `step`, or a lower one past it. False if it curves down."""
+    def _search(self, step: Tensor) -> int | None:
+        """Go to the lowest feasible point along `step`, or past it if that is lower; or say why not."""
         self.products += 1
         slope = float((self.basis.reduce(self.gradient) * step).sum())
         curvature = float((self.problem.hessian.times(step) * step).sum())
         squared = float((step * self.problem.scale).square().sum())
         if curvature < -self.problem.slack * squared:
-            return False
+            return NOT_CONVEX
         if not (slope < 0 and squared > 0):
-            return True
+            return None
+        if curvature <= FLAT / 100 * squared and self._is_endless(step):
+            return UNBOUNDED
         length = -slope / max(curvature, FLAT / 100 * squared)
         breaks = torch.where(step < 0, -self.x / step, torch.inf)
         passed = breaks[breaks <= length].sort().values
@@ -135,7 +140,13 @@ class Descent:
         x = (self.x + length * step).clamp_(min=0).masked_fill_(breaks <= length * (1 + 1e-14), 0.0)
         gain = length * (slope + 0.5 * length * max(curvature, 0.0))
         self.x = self._bend(step, passed, gain, x)
-        return True
+        return None
+
+    def _is_endless(self, step: Tensor) -> bool:
+        """Whether a step with no curvature meets no bound and gains by more than the tolerance."""
+        b, settings = self.problem.b, self.problem.settings
+        gains = (b * step).sum() > settings.tol * (b.abs() * step).sum()
+        return not settings.gram and bool(gains and (step >= 0).all())
 
     def _bend(self, step: Tensor, passed: Tensor, gain: float, straight: Tensor) -> Tensor:
         """Try stopping at a later bound, with the variables before it held at zero, to drop many at once."""

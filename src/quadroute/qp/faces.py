@@ -41,7 +41,7 @@ class CholeskyFaces:
         key = torch.cat([basis.basics, loose])
         if not torch.equal(key, self.key):
             self.key = key
-            self._factorise(self._reduced(basis, loose).div_(lengths).div_(lengths[:, None]))
+            self._factorise(self._reduced(basis, loose).mul_(1 / lengths).mul_(1 / lengths[:, None]))
         slopes = (basis.reduce(gradient)[0, loose] / lengths)[:, None]
         half = torch.linalg.solve_triangular(self.factor, slopes, upper=False)
         values = torch.linalg.solve_triangular(self.factor.T, half, upper=True)[:, 0]

@@ -113,7 +113,10 @@ class SciPyOperator(Matrix):
         return self._apply(self.source, x)
 
     def transposed_times(self, r: Tensor) -> Tensor:
-        return self._apply(self.source.T, r)
+        try:
+            return self._apply(self.source.T, r)
+        except NotImplementedError as error:
+            raise ValueError("nnls needs the transpose too: give the LinearOperator an rmatvec") from error
 
     def _apply(self, source: Any, x: Tensor) -> Tensor:
         rows = x.cpu().numpy()

@@ -20,11 +20,10 @@ def user_inverse(given: Any, size: int, like: Any) -> Callable[[Tensor], Tensor]
     if isinstance(given, str):
         return None
     if callable(given) and not is_implicit(given):
-        function = given if isinstance(like, Tensor) else lambda rows: as_tensor(given(rows.numpy()))
-        given, like = (
-            Operator(function, (size, size)),
-            like if isinstance(like, Tensor) else as_tensor(like[:0]),
-        )
+        if isinstance(like, Tensor):
+            return as_matrix(Operator(given, (size, size)), like).times
+        on_arrays = Operator(lambda rows: as_tensor(given(rows.numpy())), (size, size))
+        return as_matrix(on_arrays, as_tensor(like[:0])).times
     if tuple(np.shape(given)) != (size, size):
         raise ValueError(f"preconditioner must have shape {(size, size)}, got {tuple(np.shape(given))}")
     return as_matrix(given if is_implicit(given) else given[None], like).times

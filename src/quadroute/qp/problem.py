@@ -54,11 +54,13 @@ class Problem:
         return (self.B * v[:, :, None]).sum(1)
 
 
-def build_problem(batch: Batch, settings: Settings) -> tuple[Problem, Tensor, int]:
+def build_problem(
+    batch: Batch, settings: Settings, diagonal: Tensor | None = None
+) -> tuple[Problem, Tensor, int]:
     """The problems, a status for each, and the products spent. The matrix is shared, or one for each."""
     hessian = Hessian(as_matrix(batch.matrix, batch.vector), settings.gram, settings.ridge)
     vector = as_tensor(batch.vector)
-    diagonal, products = hessian.diagonal()
+    diagonal, products = hessian.diagonal() if diagonal is None else (diagonal, 0)
     scale = _scale(diagonal)
     skew = torch.zeros_like(scale[:, 0])
     if not settings.gram:

@@ -64,10 +64,10 @@ class Outcome(NamedTuple):
         return Outcome(x, multipliers, np.empty(count), np.empty(count), np.empty((3, count), np.int32))
 
     @staticmethod
-    def unsolved(count: int, size: int, rows: int) -> "Outcome":
+    def unsolved(count: int, size: int, rows: int, status: int = INACCURATE) -> "Outcome":
         outcome = Outcome.empty(count, size, int(rows))
         outcome.counts[:] = 0
-        outcome.fail(slice(None), INACCURATE)
+        outcome.fail(slice(None), status)
         return outcome
 
     def fail(self, problems: Any, status: Any) -> None:

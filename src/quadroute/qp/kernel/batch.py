@@ -27,7 +27,7 @@ from quadroute.runtime.threads import parallel_for
 
 # Each round builds a new tableau at the last point, from a fresh gradient: a step of iterative refinement.
 _ROUNDS = 6
-_AIM = 1e-12
+_DOUBLE_AIM, _SINGLE_AIM = 1e-12, 1e-6
 _NO_START = np.empty((1, 0))
 
 
@@ -35,7 +35,7 @@ _NO_START = np.empty((1, 0))
 def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options: Any) -> tuple[Any, ...]:
     """Returns the objective, the residual, and the counts of pivots and products."""
     simplex, single, tol, budget = options
-    aim = tol if single else min(tol, _AIM)
+    aim = min(tol, _SINGLE_AIM if single else _DOUBLE_AIM)
     pivots, rank, rounds = 0, int(simplex), 0
     while True:
         if rows is not None:
@@ -43,16 +43,16 @@ def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options
             rank = eliminate_rows(w, B, basics, mixing)
             restore_rows(w, B, c, basics, mixing, rank)
         size = settle(w, simplex, single)
-        refresh_gradient(w)
+        is_full = 2 * refresh_gradient(w) > w.capacity
         if rows is not None:
             reduce_gradient(w, B, basics, mixing, rank, v)
         elif simplex:
             v[0] = eliminate_sum(w, basics)
-        if rounds:
+        if rounds or warm:
             objective, residual = measure(w, size, simplex, single)
             if rows is not None:
                 residual = max(residual, row_violation(w, B, c))
-            if residual <= (aim if rounds < 3 else tol) or rounds == _ROUNDS or pivots >= budget:
+            if residual <= (aim if rounds < 3 else tol) or rounds == _ROUNDS or pivots >= budget or is_full:
                 return objective, residual, pivots, rounds + 1
         open_tableau(w, basics, rank)
         pivots += descend(
@@ -66,7 +66,7 @@ def _solve_range(
 ) -> None:
     A, b, start = inputs
     x, multipliers, objectives, residuals, counts = outputs
-    simplex, single, gram, slack, tol, budget, capacity = options
+    simplex, single, gram, slack, tol, budget, capacity, max_growth = options
     size, repeat = b.shape[1], len(b) // len(A)
     w = carve(memory[0], memory[1], size, capacity)
     basics = address(memory[2], 0)
@@ -80,7 +80,7 @@ def _solve_range(
         objective, residual, pivots, products = np.nan, np.inf, 0, 0
         v = address(multipliers, p * multipliers.shape[1])
         if status == OPTIMAL:
-            known = start.shape[1]
+            known, w.growth[0] = start.shape[1], 0.0
             load_start(w, address(start, p * known), known, vertex, simplex)
             chosen = (simplex, single, tol, budget)
             if equalities is None:
@@ -89,7 +89,7 @@ def _solve_range(
                 B, c, mixing = equalities
                 rows = (B[p // (len(b) // len(B))], c[p], mixing)
                 objective, residual, pivots, products = _solve_one(w, rows, basics, v, True, chosen)
-            status = OPTIMAL if residual <= tol else INACCURATE
+            status = OPTIMAL if residual <= tol and w.growth[0] <= max_growth else INACCURATE
             if simplex:
                 v[0] += offset
             answer = address(x, p * size)
@@ -114,7 +114,7 @@ def _compiled(general: bool) -> Callable[..., None]:
         group((stack, table, real[:, ::1])) if general else types.none,
         group((real[:, ::1], real[:, ::1], real[::1], real[::1], types.int32[:, ::1])),
         group((real[::1], whole[::1], whole[::1])),
-        group((flag, flag, flag, real, real, whole, whole)),
+        group((flag, flag, flag, real, real, whole, whole, real)),
     )
     return njit(signature, cache=True, nogil=True, error_model="numpy")(_solve_range)
 
@@ -126,17 +126,29 @@ def solve_batch(
     c: np.ndarray | None,
     start: np.ndarray | None,
     settings: Settings,
-    *,
-    max_support: int,
+    max_support: int = 2**31,
+    max_growth: float = np.inf,
 ) -> Outcome:
-    """Inputs are contiguous float64. With B, `start` must be feasible. Hard problems come back INACCURATE."""
+    """Inputs are contiguous float64. With B, `start` must be feasible. Hard problems come back INACCURATE.
+
+    So does one whose support passes `max_support`, or that needed a pivot under 1 / `max_growth`.
+    """
     count, size = b.shape
     rows = int(settings.simplex) if B is None else B.shape[1]
     outcome = Outcome.empty(count, size, rows)
     capacity = 2 * (min(size, max_support) + rows) + 16
     slack = 0.0 if settings.gram else SINGLE_SLACK if settings.single else DOUBLE_SLACK
     budget = min(settings.pivot_limit(size), 20 * size + 100)
-    options = (settings.simplex, settings.single, settings.gram, slack, settings.tol, budget, capacity)
+    options = (
+        settings.simplex,
+        settings.single,
+        settings.gram,
+        slack,
+        settings.tol,
+        budget,
+        capacity,
+        max_growth,
+    )
     inputs = (A, b, _NO_START if start is None else start)
     kernel = _compiled(B is not None)
 

@@ -36,16 +36,17 @@ def settle(w: Workspace, simplex: bool, single: bool) -> float:
 
 
 @step
-def refresh_gradient(w: Workspace) -> None:
-    """Compute Ax - b from the matrix itself, with none of the tableau's rounding."""
+def refresh_gradient(w: Workspace) -> int:
+    """Compute Ax - b from the matrix itself, with none of the tableau's rounding. Returns the support's size."""
     count = 0
     for i in range(w.size):
-        w.offsets[count], w.factors[count] = i * w.width, w.x[i]
+        w.offsets[count], w.factors[count] = i * w.stride, w.x[i]
         count += w.x[i] != 0
     combine(w.product, w.zeros, w.matrix, w.offsets, w.factors, count, w.width)
     for i in range(0, w.width, LANES):
         store(w.gradient, i, load(w.product, i) - load(w.linear, i))
         store(w.other, i, 0.0)
+    return count
 
 
 @step

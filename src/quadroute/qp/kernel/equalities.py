@@ -52,7 +52,7 @@ def eliminate_rows(w: Workspace, B: np.ndarray, basics: Any, mixing: np.ndarray)
     """Gauss-Jordan elimination, which drops redundant rows. Returns the rank; mixing @ B is the result."""
     rank = 0
     for source in range(len(B)):
-        row = address(w.terms, 2 * rank * w.width)
+        row = address(w.terms, 2 * rank * w.stride)
         store(row, w.width - LANES, 0.0)
         for i in range(w.size):
             row[i] = B[source, i] * w.unit[i]
@@ -70,7 +70,7 @@ def eliminate_rows(w: Workspace, B: np.ndarray, basics: Any, mixing: np.ndarray)
         for column in range(len(B)):
             mixing[rank, column] /= pivot
         for k in range(rank):
-            _subtract(w, mixing, k, rank, w.terms[2 * k * w.width + basic])
+            _subtract(w, mixing, k, rank, w.terms[2 * k * w.stride + basic])
         rank += 1
     return rank
 
@@ -78,9 +78,9 @@ def eliminate_rows(w: Workspace, B: np.ndarray, basics: Any, mixing: np.ndarray)
 @step
 def _subtract(w: Workspace, mixing: np.ndarray, target: int, source: int, factor: float) -> None:
     """Take a multiple of one row from another, and add the sizes of its terms to `other`."""
-    row = address(w.terms, 2 * target * w.width)
+    row = address(w.terms, 2 * target * w.stride)
     for i in range(0, w.width, LANES):
-        term = factor * load(w.terms, 2 * source * w.width + i)
+        term = factor * load(w.terms, 2 * source * w.stride + i)
         store(row, i, load(row, i) - term)
         store(w.other, i, load(w.other, i) + absolute(term))
     for column in range(mixing.shape[1]):
@@ -154,11 +154,11 @@ def open_tableau(w: Workspace, basics: Any, rank: int) -> None:
         free = spread(0.0)
         for k in range(rank):
             free = put(free, basics[k] - i, 1.0)
-            row = address(w.matrix, basics[k] * w.width)
+            row = address(w.matrix, basics[k] * w.stride)
             term = load(row, i) - put(spread(0.0), basics[k] - i, 1.0)
             for other in range(rank):
-                term = term - 0.5 * row[basics[other]] * load(w.terms, 2 * other * w.width + i)
-            store(w.terms, (2 * k + 1) * w.width + i, term)
+                term = term - 0.5 * row[basics[other]] * load(w.terms, 2 * other * w.stride + i)
+            store(w.terms, (2 * k + 1) * w.stride + i, term)
         store(w.free, i, free)
     for k in range(rank):
         pair_up(w, 2 * k)

@@ -34,12 +34,12 @@ def load_matrix(w: Workspace, A: Any, slack: float) -> int:
     _load_scale(w, A)
     skew, poison = 0.0, 0.0
     for i in range(w.size):
-        row = address(w.matrix, i * w.width)
+        row = address(w.matrix, i * w.stride)
         store(row, w.width - LANES, 0.0)
         for j in range(i + 1):
             units = w.unit[i] * w.unit[j]
             lower, upper = A[i * w.size + j] * units, A[j * w.size + i] * units
-            row[j] = w.matrix[j * w.width + i] = 0.5 * (lower + upper)
+            row[j] = w.matrix[j * w.stride + i] = 0.5 * (lower + upper)
             skew = max(skew, abs(lower - upper))
             poison += lower - upper
     if not np.isfinite(poison):
@@ -69,13 +69,13 @@ def _is_convex(w: Workspace, slack: float) -> bool:
     for j in range(w.size):
         first = j - j % LANES
         for p in range(j):
-            w.factors[p] = w.weights[p] * w.terms[p * w.width + j]
-        row, base = address(w.terms, j * w.width + first), address(w.matrix, j * w.width + first)
+            w.factors[p] = w.weights[p] * w.terms[p * w.stride + j]
+        row, base = address(w.terms, j * w.stride + first), address(w.matrix, j * w.stride + first)
         combine(row, base, address(w.terms, first), w.offsets, w.factors, j, w.width - first)
         pivot = row[j - first] + slack
         if not pivot > 0:
             return False
-        w.weights[j], w.offsets[j] = -1.0 / pivot, j * w.width
+        w.weights[j], w.offsets[j] = -1.0 / pivot, j * w.stride
     return True
 
 

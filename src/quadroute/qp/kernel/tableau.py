@@ -47,7 +47,7 @@ def descend(w: Workspace, rank: int, size: float, budget: int, warm: bool, noise
             if price >= -4 * EPSILON * size:
                 return pivots
             j = tag(price)
-        if pivots >= budget or count + 2 > w.capacity:
+        if pivots >= budget or count + 2 > w.capacity or 2 * spare > w.capacity:
             return pivots
         _form_row(w, w.row, j, count)
         slope, curvature, before = w.gradient[j], w.row[j], w.x[j]
@@ -68,6 +68,7 @@ def descend(w: Workspace, rank: int, size: float, budget: int, warm: bool, noise
             waiting = min(waiting, j)
         elif before + move > 0:
             _pivot(w, w.row, j, count, 1.0)
+            w.growth[0] = max(w.growth[0], -w.weights[count])
             count, spare = count + 1, spare + 1
         else:
             pivots += before > 0
@@ -87,8 +88,8 @@ def _price(w: Workspace) -> float:
 def _form_row(w: Workspace, out: Any, j: int, count: int) -> None:
     """Row j of T, but for the -2 on a free variable's diagonal."""
     for p in range(count):
-        w.factors[p] = w.weights[p] * w.terms[p * w.width + j]
-    combine(out, address(w.matrix, j * w.width), w.terms, w.partners, w.factors, count, w.width)
+        w.factors[p] = w.weights[p] * w.terms[p * w.stride + j]
+    combine(out, address(w.matrix, j * w.stride), w.terms, w.partners, w.factors, count, w.width)
 
 
 @step
@@ -119,18 +120,18 @@ def _advance(w: Workspace, j: int, move: float) -> None:
 @step
 def _pivot(w: Workspace, row: Any, j: int, count: int, free: float) -> None:
     """Append the term that frees (1.0) or binds (0.0) variable j, whose row of T is `row`."""
-    term, diagonal = address(w.terms, count * w.width), row[j]
+    term, diagonal = address(w.terms, count * w.stride), row[j]
     for i in range(0, w.width, LANES):
         store(term, i, put(load(row, i), j - i, diagonal + (1 - 2 * free)))
         store(w.free, i, put(load(w.free, i), j - i, free))
-    w.weights[count], w.partners[count] = -1.0 / diagonal, count * w.width
+    w.weights[count], w.partners[count] = -1.0 / diagonal, count * w.stride
 
 
 @step
 def pair_up(w: Workspace, count: int) -> None:
     """Make rows `count` and `count + 1` of the terms, u and v, subtract uv' + vu' from T."""
     w.weights[count] = w.weights[count + 1] = -1.0
-    w.partners[count], w.partners[count + 1] = (count + 1) * w.width, count * w.width
+    w.partners[count], w.partners[count + 1] = (count + 1) * w.stride, count * w.stride
 
 
 @step
@@ -144,7 +145,7 @@ def _bind(w: Workspace, leaving: int, entering: int, count: int, spare: int, noi
         _pivot(w, w.other, leaving, count, 0.0)
         return count + 1, spare - 1
     # B would lose rank without `leaving`, so `entering` takes its place and a multiplier absorbs its gradient.
-    first, second = address(w.terms, count * w.width), address(w.terms, (count + 1) * w.width)
+    first, second = address(w.terms, count * w.stride), address(w.terms, (count + 1) * w.stride)
     shift, tilt = -w.gradient[entering] / coupling, 0.5 * w.row[entering] / coupling
     w.other[leaving] = 1.0
     w.row[entering] -= 1.0

@@ -32,13 +32,13 @@ _vector = _VectorType("quadroute_vector")
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _DOUBLES))
 
 
-def _spread(builder: Any, value: Any) -> Any:
+def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
     """A scalar in every lane; a vector as it is."""
     if isinstance(value.type, ir.VectorType):
         return value
-    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    empty = ir.Constant(ir.VectorType(value.type, lanes), None)
     first = builder.insert_element(empty, value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
+    return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
 
 
 def _primitive(result: Any, emit: Callable[..., Any], name: str) -> Any:
@@ -67,7 +67,7 @@ def _arithmetic(function: Callable[..., Any], instruction: str) -> None:
         return lambda left, right: _vector if _vector in (left, right) else None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return getattr(builder, instruction)(*(_spread(builder, v) for v in values), flags=["contract"])
+        return getattr(builder, instruction)(*(broadcast(builder, v) for v in values), flags=["contract"])
 
     for pair in ((_vector, _vector), (_vector, types.float64), (types.float64, _vector)):
         lower_builtin(function, *pair)(emit)
@@ -89,7 +89,7 @@ def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 
 def _if_less(builder: Any, *values: Any) -> Any:
-    left, right, then, otherwise = (_spread(builder, value) for value in values)
+    left, right, then, otherwise = (broadcast(builder, value) for value in values)
     return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
 
 
@@ -112,13 +112,13 @@ def _fold(combine: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _put(builder: Any, vector: Any, lane: Any, value: Any) -> Any:
-    chosen = builder.icmp_signed("==", _POSITIONS, _spread(builder, lane))
-    return builder.select(chosen, _spread(builder, value), vector)
+    chosen = builder.icmp_signed("==", _POSITIONS, broadcast(builder, lane))
+    return builder.select(chosen, broadcast(builder, value), vector)
 
 
 def _tagged(builder: Any, vector: Any, first: Any) -> Any:
     high = builder.and_(builder.bitcast(vector, _INTEGERS), ir.Constant(_INTEGERS, [~_TAG] * LANES))
-    return builder.bitcast(builder.or_(high, builder.add(_POSITIONS, _spread(builder, first))), _DOUBLES)
+    return builder.bitcast(builder.or_(high, builder.add(_POSITIONS, broadcast(builder, first))), _DOUBLES)
 
 
 def _tag(builder: Any, value: Any) -> Any:
@@ -126,7 +126,7 @@ def _tag(builder: Any, value: Any) -> Any:
 
 
 def _store(builder: Any, pointer: Any, index: Any, value: Any) -> Any:
-    builder.store(_spread(builder, value), _at(builder, pointer, index), align=8)
+    builder.store(broadcast(builder, value), _at(builder, pointer, index), align=8)
     return index
 
 
@@ -137,7 +137,7 @@ def _to_single(builder: Any, vector: Any) -> Any:
 # `minimum` and `maximum` return their second argument if either is NaN.
 load = _primitive(_vector, lambda builder, *place: builder.load(_at(builder, *place), align=8), "load")
 store = _primitive(types.int64, _store, "store")
-spread = _primitive(_vector, _spread, "spread")
+spread = _primitive(_vector, broadcast, "spread")
 if_less = _primitive(_vector, _if_less, "if_less")
 minimum = _primitive(_vector, _minimum, "minimum")
 maximum = _primitive(_vector, _maximum, "maximum")

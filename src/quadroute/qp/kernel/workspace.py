@@ -6,7 +6,7 @@ import numpy as np
 
 from quadroute.qp.kernel.vectors import LANES, address, load, step, store
 
-_VECTORS = 12
+_VECTORS = 13
 
 
 class Workspace(NamedTuple):
@@ -14,6 +14,7 @@ class Workspace(NamedTuple):
 
     size: int
     width: int  # size, rounded up to whole vectors; the extra variables stay fixed at zero
+    stride: int  # from one row to the next
     capacity: int  # rows in `terms`
     scale: Any  # square root of the diagonal
     unit: Any  # 1 / scale, which is also the scaled row of sum(x) = 1
@@ -27,6 +28,7 @@ class Workspace(NamedTuple):
     row: Any
     other: Any
     zeros: Any
+    growth: Any  # one number: the reciprocal of the smallest pivot so far
     matrix: Any
     terms: Any  # the tableau's rank-one terms
     weights: Any
@@ -37,38 +39,40 @@ class Workspace(NamedTuple):
 
 def allocate(size: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     """The memory that `carve` divides."""
-    width = -(-size // LANES) * LANES
-    depth = max(capacity, size)
-    return np.empty((_VECTORS + size + depth) * width + 2 * depth + LANES), np.empty(2 * depth, np.int64)
+    stride, depth = size + 2 * LANES, max(capacity, size)
+    return np.empty((_VECTORS + size + depth) * stride + 2 * depth + LANES), np.empty(2 * depth, np.int64)
 
 
 @step
 def carve(numbers: np.ndarray, integers: np.ndarray, size: int, capacity: int) -> Workspace:
     width = -(-size // LANES) * LANES
-    depth = len(integers) // 2
+    # Rows an even number of cache lines apart would compete for a few of the cache's sets.
+    stride, depth = width | LANES, len(integers) // 2
     # A vector that straddles two cache lines costs two loads.
     first = address(numbers, -(np.int64(numbers.ctypes.data) // 8) % LANES)
-    for i in range(0, _VECTORS * width, LANES):
+    for i in range(0, _VECTORS * stride, LANES):
         store(first, i, 0.0)
-    weights = address(first, (_VECTORS + size + depth) * width)
+    weights = address(first, (_VECTORS + size + depth) * stride)
     return Workspace(
         size,
         width,
+        stride,
         capacity,
         first,
-        address(first, width),
-        address(first, 2 * width),
-        address(first, 3 * width),
-        address(first, 4 * width),
-        address(first, 5 * width),
-        address(first, 6 * width),
-        address(first, 7 * width),
-        address(first, 8 * width),
-        address(first, 9 * width),
-        address(first, 10 * width),
-        address(first, 11 * width),
-        address(first, _VECTORS * width),
-        address(first, (_VECTORS + size) * width),
+        address(first, stride),
+        address(first, 2 * stride),
+        address(first, 3 * stride),
+        address(first, 4 * stride),
+        address(first, 5 * stride),
+        address(first, 6 * stride),
+        address(first, 7 * stride),
+        address(first, 8 * stride),
+        address(first, 9 * stride),
+        address(first, 10 * stride),
+        address(first, 11 * stride),
+        address(first, 12 * stride),
+        address(first, _VECTORS * stride),
+        address(first, (_VECTORS + size) * stride),
         weights,
         address(weights, depth),
         address(integers, 0),
