@@ -127,3 +127,16 @@ def test_dense_optima_of_one_matrix_take_few_pivots(simplex):
     apart = qr.solve(np.tile(Z.T @ Z, (120, 1, 1)), b, simplex=simplex)
     np.testing.assert_allclose(together.x, apart.x, atol=1e-12)
     assert together.pivots.mean() < apart.pivots.mean() / 4
+
+
+def test_a_batch_of_constraints_tells_feasible_from_infeasible(method):
+    rng = np.random.default_rng(0)
+    Z, returns, targets = rng.normal(size=(20, 10)), np.linspace(0, 1, 10), np.arange(-3, 24) / 20
+    options = {"simplex": True, "B": returns, "check": False}
+    solution = qr.nnls(Z, np.zeros(20), c=targets[:, None], method=method, **options)
+    np.testing.assert_array_equal(
+        solution.status, np.where((targets < 0) | (targets > 1), "infeasible", "optimal")
+    )
+    np.testing.assert_allclose(
+        solution.x, [qr.nnls(Z, np.zeros(20), c=c, **options).x for c in targets], atol=1e-8
+    )

@@ -33,7 +33,7 @@ def test_right_hand_sides_share_each_product():
 def test_the_margin_rule_saves_products_and_changes_no_answer(monkeypatch):
     case = planted(0, 200, 100, condition=1e4)
     early = case.solve(method="cg")
-    monkeypatch.setattr(exchanges, "_MARGIN", 1e30)
+    monkeypatch.setattr(exchanges, "MARGIN", 1e30)
     late = case.solve(method="cg")
     assert 1.5 * early.matvecs < late.matvecs
     np.testing.assert_allclose(early.x, late.x, atol=1e-8)
@@ -75,6 +75,17 @@ def test_a_problem_too_large_to_form_is_solved(simplex):
     x /= x.sum()
     b = A @ x - (x == 0) * rng.uniform(0.1, 1, size) / size
     np.testing.assert_allclose(qr.solve(A, b, simplex=simplex).x, x, atol=1e-8 / size)
+
+
+def test_deconvolution_on_nearly_singular_faces_ends_in_thousands_of_products():
+    size, rng = 1000, np.random.default_rng(0)
+    Z = sparse.diags_array(
+        list(np.exp(-(np.arange(-8, 9) ** 2) / 8)), offsets=range(-8, 9), shape=(size, size)
+    )
+    y = Z @ (rng.random(size) * (rng.random(size) < 0.03)) + 0.01 * rng.normal(size=size)
+    solution = qr.nnls(Z, y, method="cg")
+    assert solution.matvecs < 5000
+    assert solution.objective == pytest.approx(qr.nnls(Z, y, method="direct").objective, rel=1e-12)
 
 
 def test_an_operator_may_return_its_argument():

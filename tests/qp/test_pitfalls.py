@@ -118,6 +118,13 @@ def test_a_problem_on_which_single_pivots_cycle(path):
     assert_close(x, np.array([0, 60, 0, 22, 25]) / 107)
 
 
+def test_a_singular_gram_matrix_rounded_to_float32_still_has_a_minimum(method):
+    rng = np.random.default_rng(0)
+    wide, y = rng.normal(size=(60, 8, 16)).astype("f"), rng.normal(size=(60, 1, 8)).astype("f")
+    solution = qr.solve(wide.mT @ wide, (y @ wide)[:, 0], method=method)
+    assert_close(solution.objective, qr.nnls(wide, y[:, 0]).objective, 1e-3)
+
+
 def test_linear_programs_and_zero_variance_portfolios(path):
     assert qr.solve(np.zeros((3, 3)), [1, 3, 2], simplex=True, method=path).x.tolist() == [0, 1, 0]
     returns = np.random.default_rng(0).normal(size=(5, 40))

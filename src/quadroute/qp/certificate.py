@@ -7,15 +7,17 @@ after scaling to a unit diagonal. A huge entry of b elsewhere therefore cannot e
 import torch
 from torch import Tensor
 
-from quadroute.qp.precision import DOUBLE_FLOOR, FLAT, SINGLE_FLOOR
+from quadroute.qp.precision import DOUBLE_FLOOR, FLAT, SINGLE_FLOOR, STRICT_FLOOR
 from quadroute.qp.problem import Problem
 
 _TINY = 1e-300
 
 
-def gradient_sizes(problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, floor: float = 1.0) -> Tensor:
-    """What each variable's violation is measured against. A `floor` under 1 allows less for rounding."""
-    floor *= SINGLE_FLOOR if problem.settings.single else DOUBLE_FLOOR
+def gradient_sizes(
+    problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, strict: bool = False
+) -> Tensor:
+    """What each variable's violation is measured against. `strict` allows less for rounding."""
+    floor = STRICT_FLOOR if strict else SINGLE_FLOOR if problem.settings.single else DOUBLE_FLOOR
     product = (gradient + problem.b).div_(problem.scale).abs_().amax(1, keepdim=True)
     rounding = (x * problem.scale).amax(1, keepdim=True) * floor
     sizes = (problem.scale * product.maximum(rounding)).clamp_(min=_TINY).maximum(problem.b.abs())
@@ -24,11 +26,11 @@ def gradient_sizes(problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, 
     return sizes.maximum((problem.B * v[:, :, None]).abs_().sum(1)) if v.shape[1] else sizes
 
 
-def violations(problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, floor: float = 1.0) -> Tensor:
+def violations(problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, strict: bool = False) -> Tensor:
     """For each variable, how far its reduced gradient is from zero, or where x is zero from nonnegative."""
     reduced = gradient + problem.columns_times(v)
     wrong = torch.where(x > 0, reduced.abs(), -reduced).clamp_(min=0) * problem.allowed
-    return wrong / gradient_sizes(problem, x, gradient, v, floor=floor)
+    return wrong / gradient_sizes(problem, x, gradient, v, strict=strict)
 
 
 def row_violation(problem: Problem, x: Tensor) -> Tensor:
@@ -52,9 +54,9 @@ def is_ray(problem: Problem, x: Tensor, gradient: Tensor) -> Tensor:
     return flat & gains & (problem.c.abs() <= 1e-9 * weights).all(1)
 
 
-def residual(problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, floor: float = 1.0) -> Tensor:
+def residual(problem: Problem, x: Tensor, gradient: Tensor, v: Tensor, *, strict: bool = False) -> Tensor:
     """The largest relative KKT violation of x, whose `gradient` must have been computed afresh."""
-    worst = violations(problem, x, gradient, v, floor=floor).amax(1).maximum(row_violation(problem, x))
+    worst = violations(problem, x, gradient, v, strict=strict).amax(1).maximum(row_violation(problem, x))
     hopeless = worst.isnan() | (x < 0).any(1) | is_ray(problem, x, gradient)
     return worst.masked_fill_(hopeless, torch.inf)
 

@@ -19,8 +19,22 @@ from quadroute.qp.records import Outcome
 from quadroute.qp.status import INACCURATE, NOT_CONVEX, NOT_FINITE, OPTIMAL, PIVOT_LIMIT, UNBOUNDED
 
 # In floating point, Newton's step needs repeating, and the objective's last gains are lost to rounding.
-_REFINEMENTS, _STALLS = 3, 12
-_STRICT_FLOOR = 0.03
+_REFINEMENTS, _STALLS = 3, 30
+
+
+@dataclass
+class _Progress:
+    """Counts the steps since the error last halved or the objective last fell."""
+
+    error: float = torch.inf
+    value: float = torch.inf
+    count: int = 0
+
+    def stalls(self, error: float, value: float = torch.inf) -> int:
+        halved = error < self.error / 2
+        self.count = 0 if halved or value < self.value else self.count + 1
+        self.error, self.value = error if halved else self.error, min(value, self.value)
+        return self.count
 
 
 @dataclass
@@ -39,7 +53,7 @@ class Descent:
         x = certificate.settle(self.problem, self.x)
         if self.problem.settings.single or not torch.equal(x, self.x):
             self.gradient = self._gradient(x)
-        v = self.basis.multipliers(self.gradient)
+        v = self._final_multipliers()
         residual = certificate.residual(self.problem, x, self.gradient, v)
         if status in (INACCURATE, PIVOT_LIMIT) and residual <= self.problem.settings.tol:
             status = OPTIMAL
@@ -47,39 +61,48 @@ class Descent:
         value = certificate.objective(self.problem, x, self.gradient)
         return Outcome(x, v, value, residual, torch.tensor(counts, dtype=torch.int32, device=x.device))
 
+    def _final_multipliers(self) -> Tensor:
+        """On the simplex, a bound variable of smaller scale than any free one pins v more finely than they."""
+        v, scale = self.basis.multipliers(self.gradient), self.problem.scale
+        if not self.problem.settings.simplex:
+            return v
+        finer = self.problem.allowed & (scale < scale[:, self.basis.basics])
+        return torch.where(finer, -self.gradient, v).amax(1, keepdim=True).maximum(v)
+
     def _descend(self) -> int:
         """Returns why it stopped. INACCURATE means only that it can do no more; the certificate decides."""
-        refinements, stalls, lowest = 0, 0, torch.inf
+        progress, refinement = _Progress(), _Progress()
         while True:
             self._restore()
             if not self.gradient.isfinite().all():
                 return NOT_FINITE
             if certificate.is_ray(self.problem, self.x, self.gradient):
                 return UNBOUNDED
-            support = self.x > 0
-            errors = self._violations()
+            support, errors = self.x > 0, self._violations()
             inside, outside = float((errors * support).max()), float((errors * ~support).max())
-            loose = loose_variables(self.basis, support)
-            enough = max(self.aim, 1e-6 * outside)
-            is_rough = inside > enough or (self.polish and outside <= self.aim)
-            if is_rough and refinements < _REFINEMENTS and len(loose):
-                accuracy = 0.1 * enough / max(inside, 10 * enough)
-                step = self.faces.newton(self.basis, loose, self.gradient, max(accuracy, 1e-14))
-                refinements += 1
-            else:
+            step = None if refinement.stalls(inside) >= _REFINEMENTS else self._newton_step(inside, outside)
+            if step is None:
                 value = float(certificate.objective(self.problem, self.x, self.gradient))
-                stalls, lowest = (0, value) if value < lowest else (stalls + 1, lowest)
-                step = self._leave_face(max(self.aim, min(inside, self.problem.settings.tol)))
-                if step is None or stalls > _STALLS:
+                if progress.stalls(max(inside, outside), value) > _STALLS:
                     return INACCURATE
-            if self.pivots >= self.problem.settings.pivot_limit(self.problem.hessian.size) and (
-                outside > self.aim or ((self.x + step) < 0).any()
-            ):
+                step = self._leave_face(max(self.aim, min(inside, self.problem.settings.tol)))
+            if step is None:
+                return INACCURATE
+            limit = self.problem.settings.pivot_limit(self.problem.hessian.size)
+            if self.pivots >= limit and (outside > self.aim or ((self.x + step) < 0).any()):
                 return PIVOT_LIMIT
             if verdict := self._search(step):
                 return verdict
             if not torch.equal(self.x > 0, support):
-                self.pivots, refinements = self.pivots + 1, 0
+                self.pivots, refinement = self.pivots + 1, _Progress()
+
+    def _newton_step(self, inside: float, outside: float) -> Tensor | None:
+        """A step toward the face's minimum, or None if that is near enough."""
+        loose, enough = loose_variables(self.basis, self.x > 0), max(self.aim, self.faces.roughness * outside)
+        if not len(loose) or (inside <= enough and not (self.polish and outside <= self.aim)):
+            return None
+        accuracy = max(0.1 * enough / max(inside, enough), 1e-14)
+        return self.faces.newton(self.basis, loose, self.gradient, accuracy, self.x)
 
     def _gradient(self, x: Tensor) -> Tensor:
         self.products += 1
@@ -92,7 +115,7 @@ class Descent:
 
     def _violations(self) -> Tensor:
         v = self.basis.multipliers(self.gradient)
-        return certificate.violations(self.problem, self.x, self.gradient, v, floor=_STRICT_FLOOR)
+        return certificate.violations(self.problem, self.x, self.gradient, v, strict=True)
 
     def _leave_face(self, threshold: float) -> Tensor | None:
         """A downhill step that frees bound variables, or None if there is none."""

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from quadroute.qp.block_pivots import block_pivots
-from quadroute.qp.certificate import row_violation
+from quadroute.qp.certificate import is_ray, row_violation
 from quadroute.qp.descent import Descent
 from quadroute.qp.dual import dual_start
 from quadroute.qp.faces import CholeskyFaces
@@ -77,7 +77,9 @@ def _finish(one: Batch, A: np.ndarray, b: np.ndarray, settings: Settings, tried:
             status[0] = NOT_CONVEX
     if status != OPTIMAL:
         return Outcome.unsolved(1, len(A), problem.B.shape[1], int(status))
-    point, aim = _usable_point(problem, as_tensor(x), one), min(settings.tol, _AIM)
+    point = _usable_point(problem, as_tensor(x), one)
+    # Past the precision of a float32 A, slopes are its rounding, and may lead along a false ray.
+    aim = settings.tol / 4 if settings.single and not settings.gram else min(settings.tol, _AIM)
     result = Descent(problem, faces, point, aim, pivots, products, polish=settings.gram).run()
     return Outcome(*(part.numpy() for part in result.with_offset(problem.offset)))
 
@@ -109,6 +111,8 @@ def _first_face(problem: Problem, one: Batch) -> Tensor:
 def _usable_point(problem: Problem, x: Tensor, one: Batch) -> Tensor:
     """Go on from where the fast method stopped, unless it left the feasible set."""
     x = x.clamp(min=0)
+    if problem.settings.single and is_ray(problem, x, problem.gradient(x)):
+        x = torch.zeros_like(x)
     if one.B is not None:
         return x if row_violation(problem, x) <= 1e-12 else as_tensor(one.start)
     x = x.nan_to_num(posinf=0.0)

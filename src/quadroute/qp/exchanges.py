@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 
 from quadroute.qp import certificate
-from quadroute.qp.precision import FLAT
+from quadroute.qp.precision import FLAT, MARGIN
 from quadroute.qp.preconditioners import Projector
 from quadroute.qp.problem import Problem
 from quadroute.qp.projected_steps import inspect_pair, project
 from quadroute.qp.records import Outcome
 from quadroute.qp.status import INACCURATE, NOT_CONVEX, OPTIMAL
 
-# The margin rule: CG stops early once wrong signs exceed this share of what is left of the face's residual.
-_MARGIN = 0.3
-_PATIENCE = 6
-STRICT_FLOOR = 0.03
+# Descent takes over after this many jumps without a gain, or this many exchanges in all.
+_PATIENCE, _MAX_EXCHANGES = 6, 200
 
 
 @dataclass
@@ -38,7 +36,6 @@ class State:
     fresh: Tensor  # the gradient comes from a product with x, not from the recurrence
     best_x: Tensor  # the lowest feasible point
     best_gradient: Tensor
-    best_value: Tensor
     failures: Tensor  # jumps since the last one that gained
     steps: Tensor  # CG steps since the last jump
     pivots: Tensor
@@ -90,7 +87,6 @@ def _start(problem: Problem, x: Tensor, gradient: Tensor, weights: Tensor) -> St
         fresh=zeros == 0,
         best_x=x,
         best_gradient=gradient,
-        best_value=certificate.objective(problem, x, gradient)[:, None],
         failures=zeros,
         steps=zeros,
         pivots=zeros,
@@ -101,11 +97,13 @@ def _start(problem: Problem, x: Tensor, gradient: Tensor, weights: Tensor) -> St
 def _collect(problem: Problem, state: State, v: Tensor, products: int, outcome: Outcome) -> Tensor:
     """Move the problems that are certified, or that must give up, to `outcome`."""
     settings, size = problem.settings, problem.hessian.size
-    stalled = (state.failures > _PATIENCE) | (state.pivots > min(settings.pivot_limit(size) - 1, 500))
+    stalled = (state.failures > _PATIENCE) | (
+        state.pivots > min(settings.pivot_limit(size) - 1, _MAX_EXCHANGES)
+    )
     finished, solved = stalled[:, 0] | (state.status != OPTIMAL), torch.zeros_like(state.fresh[:, 0])
     residual = torch.full_like(state.energy[:, 0], torch.inf)
     if state.fresh.any():
-        strict = certificate.residual(problem, state.x, state.gradient, v, floor=_floor(problem))
+        strict = certificate.residual(problem, state.x, state.gradient, v, strict=True)
         solved = state.fresh[:, 0] & (strict <= settings.tol) & (state.status == OPTIMAL)
         finished |= solved
     if solved.any():
@@ -119,15 +117,10 @@ def _collect(problem: Problem, state: State, v: Tensor, products: int, outcome: 
     return finished
 
 
-def _floor(problem: Problem) -> float:
-    """CG stops as soon as it may, so in float64 it must not lean on the allowance for rounding."""
-    return 1.0 if problem.settings.single else STRICT_FLOOR
-
-
 def _decide(problem: Problem, state: State, v: Tensor) -> tuple[Tensor, bool]:
     """Free the variables that want it, and say which problems jump. Signs only ever cut CG short."""
     reduced = state.gradient + problem.columns_times(v) if v.shape[1] else state.gradient
-    sizes = certificate.gradient_sizes(problem, state.x, state.gradient, v, floor=_floor(problem))
+    sizes = certificate.gradient_sizes(problem, state.x, state.gradient, v, strict=True)
     limit = sizes.mul_(0.5 * problem.settings.tol)
     inside = reduced * state.free
     wanted = (reduced < -limit) & ~state.free & problem.allowed
@@ -136,14 +129,14 @@ def _decide(problem: Problem, state: State, v: Tensor) -> tuple[Tensor, bool]:
     def energy(values: Tensor) -> Tensor:
         return (values / problem.scale).square_().sum(1, keepdim=True)
 
-    bar = energy(inside) * (_MARGIN * 4.0**state.failures).square() * ~converged
+    bar = energy(inside) * (MARGIN * 4.0**state.failures).square() * ~converged
     negative = (state.x.clamp(max=0) * problem.scale).square_().sum(1, keepdim=True)
     outside = energy(reduced * wanted)
     exchange = negative + outside > bar
     # CG is finite in exact arithmetic; far past that count, rounding has taken over.
     tired = state.steps > 3 * state.free.sum(1, keepdim=True) + 20
-    jumps = (exchange & (negative > 0)) | (converged & ~exchange) | tired
-    state.failures = state.failures + _PATIENCE * 2 * tired
+    jumps = (exchange & (negative > 0)) | (converged & ~exchange)
+    state.status = state.status.maximum(INACCURATE * tired[:, 0].int())
     if not exchange.any():
         return jumps, False
     state.free = state.free | (wanted & exchange)
@@ -185,23 +178,25 @@ def _advance(problem: Problem, state: State, projector: Projector, jumps: Tensor
     state.status = state.status.masked_fill(
         (~jumps & (curvature < -problem.slack * squared))[:, 0], NOT_CONVEX
     )
-    state.failures = state.failures + _PATIENCE * 2 * (~jumps & ~curved)
+    state.status = state.status.maximum(INACCURATE * (~jumps & ~curved)[:, 0].int())
     state.x, state.gradient = state.x.addcmul(length, direction), state.gradient.addcmul(length, product)
     state.direction, state.energy = direction, energy.masked_fill_(jumps, torch.inf)
     state.fresh, state.steps = jumps, (state.steps + 1) * ~jumps
     if any_jump:
         state.x = torch.where(jumps, target, state.x)
         state.gradient = torch.where(jumps, product - problem.b, state.gradient)
-        _keep_best(problem, state, jumps)
+        _keep_best(problem, state, projector, jumps)
 
 
-def _keep_best(problem: Problem, state: State, jumps: Tensor) -> None:
+def _keep_best(problem: Problem, state: State, projector: Projector, jumps: Tensor) -> None:
     found = inspect_pair(problem, state.best_x, state.best_gradient, state.x, state.gradient)
     state.status = state.status.maximum(found * jumps[:, 0])
-    value = certificate.objective(problem, state.x, state.gradient)[:, None]
+    # A difference of two objectives would lose the last gains to rounding.
+    slopes = state.gradient + state.best_gradient
+    slopes += problem.columns_times(projector.multipliers(slopes))
+    falls = ((state.x - state.best_x) * slopes).sum(1) < 0
     feasible = (state.x >= 0).all(1) & (certificate.row_violation(problem, state.x) <= problem.settings.tol)
-    gained = jumps & feasible[:, None] & (value < state.best_value)
+    gained = jumps & (feasible & falls)[:, None]
     state.best_x = torch.where(gained, state.x, state.best_x)
     state.best_gradient = torch.where(gained, state.gradient, state.best_gradient)
-    state.best_value = torch.where(gained, value, state.best_value)
-    state.failures = torch.where(gained & (state.failures <= _PATIENCE), 0, state.failures + jumps)
+    state.failures = torch.where(gained, 0, state.failures + jumps)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from quadroute.qp.basis import Basis
-from quadroute.qp.precision import FLAT
+from quadroute.qp.precision import FLAT, MARGIN
 from quadroute.qp.problem import Problem
 
-_HISTORY_NUMBERS = 2**23
+_MAX_HISTORY = 2048
 
 
 def loose_variables(basis: Basis, free: Tensor) -> Tensor:
@@ -31,12 +31,15 @@ class CholeskyFaces:
     """Factors the reduced matrix, and keeps the factor while refinement stays on the same face."""
 
     products = 0
+    roughness = 1e-6  # a face is left once its own violations are under this share of the others'
 
     def __init__(self, problem: Problem, A: Tensor) -> None:
         self.problem, self.A = problem, A
         self.key, self.factor, self.singular = A.new_empty(0, dtype=torch.long), A.new_empty(0, 0), False
 
-    def newton(self, basis: Basis, loose: Tensor, gradient: Tensor, accuracy: float) -> Tensor:
+    def newton(
+        self, basis: Basis, loose: Tensor, gradient: Tensor, accuracy: float, x: Tensor | None = None
+    ) -> Tensor:
         lengths = _lengths(self.problem, basis, loose)
         key = torch.cat([basis.basics, loose])
         if not torch.equal(key, self.key):
@@ -67,38 +70,43 @@ class CholeskyFaces:
 
 
 class ConjugateFaces:
-    """CG that keeps each direction conjugate to all earlier ones, as far as memory allows.
+    """CG that keeps each direction conjugate to all earlier ones, on faces small enough to store them.
 
     Rounding costs plain CG its finite termination, and on an ill-conditioned face that is most of its steps.
     """
 
+    roughness = 0.2
+
     def __init__(self, problem: Problem, precondition: Callable[[Tensor], Tensor] | None = None) -> None:
         self.problem, self.precondition, self.products = problem, precondition, 0
 
-    def newton(self, basis: Basis, loose: Tensor, gradient: Tensor, accuracy: float) -> Tensor:
-        """Cut the slopes by the factor `accuracy`, or return a direction with no positive curvature."""
+    def newton(
+        self, basis: Basis, loose: Tensor, gradient: Tensor, accuracy: float, x: Tensor | None = None
+    ) -> Tensor:
+        """Cut the slopes by the factor `accuracy`, unless the step first takes `x` well past its bounds.
+
+        A direction of negative curvature is returned as it is, for the caller to find.
+        """
         lengths = _lengths(self.problem, basis, loose)
         residual = -basis.reduce(gradient)[0, loose] / lengths
+        room = torch.inf if x is None else x[0, loose] * lengths
         values, target = torch.zeros_like(residual), accuracy * float(residual.norm())
-        depth = max(1, min(len(loose), _HISTORY_NUMBERS // max(len(loose), 1)))
-        # A partial history gains little over the last direction alone.
-        depth = depth if depth >= min(len(loose), 256) else 1
+        depth, limit = (len(loose), len(loose)) if len(loose) <= _MAX_HISTORY else (1, 10 * len(loose))
         directions, images = residual.new_empty(2, depth, len(loose))
-        for k in range(len(loose) if depth == len(loose) else 10 * len(loose)):
-            if float(residual.norm()) <= target:
+        for k in range(limit):
+            if float(residual.norm()) <= max(target, MARGIN * float((values + room).clamp_(max=0).norm())):
                 break
             direction = self._precondition(residual, loose, lengths, gradient)
-            for _ in range(2 if k else 0):
+            for _ in range(min(k, depth, 2)):
                 direction = direction - (images[:k] @ direction) @ directions[:k]
             step = _step(basis, loose, direction / lengths, gradient)
             image = basis.reduce(self.problem.hessian.times(step))[0, loose] / lengths
             self.products += 1
-            curvature, slope = float(direction @ image), float(direction @ residual)
-            flat = FLAT / 10 * float(direction @ direction)
-            if not curvature > flat:
-                if curvature < -self.problem.slack * flat / (FLAT / 10):
-                    return step if slope > 0 else -step
-                values += direction * (slope / flat if flat else 0.0)
+            curvature, slope, squared = (float(direction @ other) for other in (image, residual, direction))
+            if curvature < -self.problem.slack * squared:
+                return step if slope > 0 else -step
+            if not curvature > FLAT / 10 * squared:
+                values += direction * (slope / (FLAT / 10 * squared) if squared else 0.0)
                 break
             values += direction * (slope / curvature)
             residual = residual - image * (slope / curvature)

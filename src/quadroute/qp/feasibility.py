@@ -6,7 +6,12 @@ c'r > 0, which is Farkas's proof of infeasibility.
 
 import numpy as np
 
+from quadroute.qp.kernel.batch import solve_batch
+from quadroute.qp.kernel.products import multiply
+from quadroute.qp.records import Settings
 from quadroute.qp.status import INACCURATE, INFEASIBLE, NOT_FINITE, OPTIMAL
+
+_MANY, _KERNEL_SIZE = 16, 512
 
 
 def feasible_points(
@@ -14,8 +19,17 @@ def feasible_points(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A point and a status for each problem. `start` is kept where a small change makes it feasible."""
     points, status = np.zeros(allowed.shape), np.full(len(c), OPTIMAL, np.int32)
-    repeat = len(c) // len(B)
-    for p in range(len(c)):
+    repeat, left = len(c) // len(B), np.ones(len(c), bool)
+    if (
+        start is None
+        and len(c) >= _MANY
+        and B.size
+        and B.shape[2] <= _KERNEL_SIZE
+        and B.size * B.shape[2] <= 2**26
+    ):
+        points, left = _by_kernel(B, c, allowed)
+        points[left] = 0.0
+    for p in np.flatnonzero(left):
         rows, columns = B[p // repeat], allowed[p]
         if start is None and p % repeat and (c[p] == c[p - 1]).all() and (columns == allowed[p - 1]).all():
             points[p], status[p] = points[p - 1], status[p - 1]
@@ -25,6 +39,21 @@ def feasible_points(
             guess = None if start is None else start[p, columns]
             points[p, columns], status[p] = _feasible_point(rows[:, columns], c[p], guess, tol)
     return points, status
+
+
+def _by_kernel(B: np.ndarray, c: np.ndarray, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Least squares on B'B, which is quick but proves nothing. Returns points, and which of them miss."""
+    with np.errstate(all="ignore"):
+        rows = np.maximum(np.abs(B).max(2, keepdims=True), 1e-300)
+        B, c = B / rows, c.reshape(len(B), -1, B.shape[1]) / rows.mT
+        A, b = multiply(B, c.reshape(len(allowed), -1), gram=True)
+        x = solve_batch(A, np.where(allowed, b, -np.inf), None, None, None, Settings()).x
+        grouped = x.reshape(len(B), -1, B.shape[2])
+        errors, terms = (
+            np.einsum("kpn,kmn->kpm", grouped, B) - c,
+            np.einsum("kpn,kmn->kpm", grouped, np.abs(B)),
+        )
+    return x, ~(np.abs(errors) <= 1e-13 * terms).all(2).ravel()
 
 
 def _feasible_point(

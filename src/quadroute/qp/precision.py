@@ -1,15 +1,20 @@
 """The thresholds that every path shares. Sizes are in variables scaled to a unit diagonal."""
 
-EPSILON = 2.0**-52
+EPSILON, SINGLE_EPSILON = 2.0**-52, 2.0**-23
 
 DOUBLE_TOL, SINGLE_TOL = 1e-10, 1e-5
 
 # Where Ax cancels to almost nothing, rounding x alone moves it by eps * |x|. So the certificate never takes
 # the gradient's terms to be smaller than this share of the largest entry of x.
 DOUBLE_FLOOR, SINGLE_FLOOR = 1e-3, 1e-1
+# That allowance is for accepting an answer. A method that can still improve x goes on to this one.
+STRICT_FLOOR = 3e-5
 
 # A direction with less curvature than this, for its squared length, is in the null space.
 FLAT = 5e-14
+
+# The margin rule: CG stops early once wrong signs are this large against what is left of its residual.
+MARGIN = 0.3
 
 # Rounding gives a singular A negative eigenvalues of up to this much for each variable.
 DOUBLE_SLACK, SINGLE_SLACK = 1e-13, 5e-7

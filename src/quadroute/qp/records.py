@@ -4,21 +4,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quadroute.qp.precision import DOUBLE_TOL
 from quadroute.qp.status import INACCURATE, INFEASIBLE
 
 
 class Settings(NamedTuple):
     """Checked options. A tuple, because one tiny problem has only microseconds to spend."""
 
-    simplex: bool
-    gram: bool  # the matrix is Z and the vector y, so A = Z'Z + ridge * I and b = Z'y
-    ridge: float
-    single: bool  # x is returned, and certified, in float32
-    method: str
-    tol: float
-    max_pivots: int | None
-    preconditioner: Any
-    check: bool
+    simplex: bool = False
+    gram: bool = False  # the matrix is Z and the vector y, so A = Z'Z + ridge * I and b = Z'y
+    ridge: float = 0.0
+    single: bool = False  # x is returned, and certified, in float32
+    method: str = "auto"
+    tol: float = DOUBLE_TOL
+    max_pivots: int | None = None
+    preconditioner: Any = "auto"
+    check: bool = True
 
     def pivot_limit(self, size: int) -> int:
         return 200 * size + 1000 if self.max_pivots is None else self.max_pivots

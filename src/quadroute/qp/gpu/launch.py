@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quadroute.qp.gpu.solve_triton import adjoint_kernel, check_kernel, solve_kernel
 from quadroute.qp.gpu.tableau_triton import PADDING
-from quadroute.qp.precision import ASYMMETRY, DOUBLE_SLACK, EPSILON, FLAT, SINGLE_SLACK
+from quadroute.qp.precision import ASYMMETRY, DOUBLE_SLACK, EPSILON, FLAT, SINGLE_EPSILON, SINGLE_SLACK
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.status import NOT_CONVEX, NOT_FINITE, NOT_SYMMETRIC
 
@@ -16,7 +16,7 @@ from quadroute.qp.status import NOT_CONVEX, NOT_FINITE, NOT_SYMMETRIC
 _BLOCK_NUMBERS, _MAX_PROGRAMS, _SCRATCH_BYTES = 128, 4096, 2**29
 _MAX_CHECKED_WIDTH = 64
 _MIN_SINGLE_WIDTH = 16
-_SINGLE_EPSILON, _SINGLE_FLAT = 2.0**-23, 1e-5
+_SINGLE_FLAT = 1e-5
 
 
 def solve_on_device(batch: Batch, settings: Settings) -> Outcome:
@@ -80,12 +80,12 @@ def _launch(
     (count, size), is_single = b.shape, dtype == torch.float32
     programs, scratch, layout = _layout(b, dtype, size + _width(size) + 8)
     # A certificate computed in float32 is itself uncertain, so it must pass with room to spare.
-    tol = 0.4 * settings.tol if is_single else settings.tol * (1 - _SINGLE_EPSILON)
+    tol = 0.4 * settings.tol if is_single else settings.tol * (1 - SINGLE_EPSILON)
     aim = tol if settings.single else min(tol, 1e-12)
     budget = min(settings.pivot_limit(size), 20 * size + 100)
     solve_kernel[(programs,)](
         A, b, verdicts, scratch, *outcome, count, count // len(A), size, budget, 3 if is_single else 12, aim, tol,
-        EPSILON=_SINGLE_EPSILON if is_single else EPSILON, FLAT=_SINGLE_FLAT if is_single else FLAT,
+        EPSILON=SINGLE_EPSILON if is_single else EPSILON, FLAT=_SINGLE_FLAT if is_single else FLAT,
         SIMPLEX=settings.simplex, RETRY=retry, **layout,
     )  # fmt: skip
 

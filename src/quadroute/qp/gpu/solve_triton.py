@@ -129,7 +129,8 @@ def solve_kernel(
 ):  # fmt: skip
     """Works in the dtype of `scratch`. With RETRY, only the problems that an earlier launch left."""
     dtype: tl.constexpr = scratch.dtype.element_ty
-    floor: tl.constexpr = SINGLE_FLOOR if answers.dtype.element_ty == tl.float32 else DOUBLE_FLOOR
+    # Work in float32 gets no allowance for rounding x, which could hide its own errors.
+    floor: tl.constexpr = DOUBLE_FLOOR if answers.dtype.element_ty == dtype else SINGLE_FLOOR
     slots, lanes = tl.arange(0, PROBLEMS)[:, None], tl.arange(0, WIDTH)[None, :]
     terms = scratch + (tl.program_id(0).to(tl.int64) * PROBLEMS + slots) * CAPACITY * (WIDTH + PADDING)
     first = tl.program_id(0) * PROBLEMS

@@ -5,9 +5,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from quadroute.qp.kernel.certifying import refresh_gradient
+from quadroute.qp.kernel.compiling import FLAG, GROUP, REAL, STACK, TABLE, WHOLE, compile_kernel
 from quadroute.qp.kernel.equalities import eliminate_rows, eliminate_sum, open_tableau, reduce_gradient
 from quadroute.qp.kernel.loading import load_matrix
 from quadroute.qp.kernel.tableau import minimise_on_face
@@ -65,18 +66,16 @@ def _adjoint_range(
 
 @cache
 def _compiled(general: bool) -> Callable[..., None]:
-    stack, table = (types.Array(types.float64, axes, "C", readonly=True) for axes in (3, 2))
-    real, whole, group = types.float64, types.int64, types.Tuple
-    signature = types.void(
-        whole,
-        whole,
-        group((stack, table, table)),
-        group((stack, real[:, ::1])) if general else types.none,
-        group((real[:, ::1], real[:, ::1])),
-        group((real[::1], whole[::1], whole[::1])),
-        types.boolean,
+    return compile_kernel(
+        _adjoint_range,
+        WHOLE,
+        WHOLE,
+        GROUP((STACK, TABLE, TABLE)),
+        GROUP((STACK, REAL[:, ::1])) if general else types.none,
+        GROUP((REAL[:, ::1], REAL[:, ::1])),
+        GROUP((REAL[::1], WHOLE[::1], WHOLE[::1])),
+        FLAG,
     )
-    return njit(signature, cache=True, nogil=True, error_model="numpy")(_adjoint_range)
 
 
 def adjoint_batch(

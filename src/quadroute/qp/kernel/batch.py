@@ -5,9 +5,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 
 from quadroute.qp.kernel.certifying import measure, refresh_gradient, settle
+from quadroute.qp.kernel.compiling import FLAG, GROUP, REAL, STACK, TABLE, WHOLE, compile_kernel
 from quadroute.qp.kernel.equalities import (
     eliminate_rows,
     eliminate_sum,
@@ -20,7 +21,7 @@ from quadroute.qp.kernel.loading import load_linear, load_matrix, load_start
 from quadroute.qp.kernel.tableau import descend
 from quadroute.qp.kernel.vectors import address, step
 from quadroute.qp.kernel.workspace import Workspace, allocate, carve
-from quadroute.qp.precision import DEPENDENT, DOUBLE_SLACK, SINGLE_SLACK
+from quadroute.qp.precision import DEPENDENT, DOUBLE_SLACK, SINGLE_EPSILON, SINGLE_SLACK
 from quadroute.qp.records import Outcome, Settings
 from quadroute.qp.status import INACCURATE, INFEASIBLE, OPTIMAL
 from quadroute.runtime.threads import parallel_for
@@ -34,7 +35,7 @@ _NO_START = np.empty((1, 0))
 @step
 def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options: Any) -> tuple[Any, ...]:
     """Returns the objective, the residual, and the counts of pivots and products."""
-    simplex, single, tol, budget = options
+    simplex, single, tol, budget, rounding = options
     aim = min(tol, _SINGLE_AIM if single else _DOUBLE_AIM)
     pivots, rank, rounds = 0, int(simplex), 0
     while True:
@@ -49,15 +50,14 @@ def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options
         elif simplex:
             v[0] = eliminate_sum(w, basics)
         if rounds or warm:
-            objective, residual = measure(w, size, simplex, single)
+            # A start gets no allowance for float32's rounding, which could hide how far off it is.
+            objective, residual = measure(w, size, simplex, single and rounds > 0)
             if rows is not None:
                 residual = max(residual, row_violation(w, B, c))
             if residual <= (aim if rounds < 3 else tol) or rounds == _ROUNDS or pivots >= budget or is_full:
                 return objective, residual, pivots, rounds + 1
         open_tableau(w, basics, rank)
-        pivots += descend(
-            w, rank, size, budget - pivots, warm or rounds > 0, 0.0 if rows is None else DEPENDENT
-        )
+        pivots += descend(w, rank, size, budget - pivots, 0.0 if rows is None else DEPENDENT, rounding)
         rounds += 1
 
 
@@ -82,7 +82,7 @@ def _solve_range(
         if status == OPTIMAL:
             known, w.growth[0] = start.shape[1], 0.0
             load_start(w, address(start, p * known), known, vertex, simplex)
-            chosen = (simplex, single, tol, budget)
+            chosen = (simplex, single, tol, budget, SINGLE_EPSILON if single and not gram else 0.0)
             if equalities is None:
                 objective, residual, pivots, products = _solve_one(w, None, basics, v, known > 0, chosen)
             else:
@@ -104,19 +104,16 @@ def _solve_range(
 
 @cache
 def _compiled(general: bool) -> Callable[..., None]:
-    """Inputs are declared read-only, so that one compilation serves writable arrays too."""
-    stack, table = (types.Array(types.float64, axes, "C", readonly=True) for axes in (3, 2))
-    real, whole, flag, group = types.float64, types.int64, types.boolean, types.Tuple
-    signature = types.void(
-        whole,
-        whole,
-        group((stack, table, table)),
-        group((stack, table, real[:, ::1])) if general else types.none,
-        group((real[:, ::1], real[:, ::1], real[::1], real[::1], types.int32[:, ::1])),
-        group((real[::1], whole[::1], whole[::1])),
-        group((flag, flag, flag, real, real, whole, whole, real)),
+    return compile_kernel(
+        _solve_range,
+        WHOLE,
+        WHOLE,
+        GROUP((STACK, TABLE, TABLE)),
+        GROUP((STACK, TABLE, REAL[:, ::1])) if general else types.none,
+        GROUP((REAL[:, ::1], REAL[:, ::1], REAL[::1], REAL[::1], types.int32[:, ::1])),
+        GROUP((REAL[::1], WHOLE[::1], WHOLE[::1])),
+        GROUP((FLAG, FLAG, FLAG, REAL, REAL, WHOLE, WHOLE, REAL)),
     )
-    return njit(signature, cache=True, nogil=True, error_model="numpy")(_solve_range)
 
 
 def solve_batch(

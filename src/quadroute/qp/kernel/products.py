@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import binding, ir
-from numba import njit, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from quadroute.qp.hessian import Hessian
+from quadroute.qp.kernel.compiling import REAL, STACK, TABLE, WHOLE, compile_kernel
 from quadroute.qp.kernel.vectors import address, broadcast, step
 from quadroute.qp.matrices import as_tensor
 from quadroute.qp.records import Settings
@@ -141,10 +142,9 @@ def _mirror(A: Any, size: int, part: int, parts: int) -> None:
 
 @cache
 def _compiled() -> Callable[..., None]:
-    stack, table = (types.Array(types.float64, axes, "C", readonly=True) for axes in (3, 2))
-    real, whole = types.float64, types.int64
-    signature = types.void(whole, whole, stack, table, real[:, :, ::1], real[:, ::1], real[::1], whole)
-    return njit(signature, cache=True, nogil=True, error_model="numpy")(_product_range)
+    return compile_kernel(
+        _product_range, WHOLE, WHOLE, STACK, TABLE, REAL[:, :, ::1], REAL[:, ::1], REAL[::1], WHOLE
+    )
 
 
 def multiply(Z: np.ndarray, y: np.ndarray, *, gram: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from quadroute.qp.kernel.rows import best_price, form_row, matrix_row, next_row
 from quadroute.qp.kernel.vectors import (
     LANES,
     address,
@@ -21,39 +22,30 @@ from quadroute.qp.kernel.vectors import (
     spread,
     step,
     store,
-    tag,
-    tagged,
 )
-from quadroute.qp.kernel.workspace import Workspace, combine
+from quadroute.qp.kernel.workspace import Workspace
 from quadroute.qp.precision import EPSILON, FLAT
 
 
 @step
-def descend(w: Workspace, rank: int, size: float, budget: int, warm: bool, noise: float) -> int:
+def descend(w: Workspace, rank: int, size: float, budget: int, noise: float, rounding: float) -> int:
     """Pivot until no gradient is negative, or the budget or the memory runs out. Returns the pivots made.
 
-    On entry the `rank` basic variables are free and their terms are in place. If `warm`, other entries of x
+    On entry the `rank` basic variables are free and their terms are in place. Other entries of x
     may be positive; they are taken up first. `size` is the largest entry of x. Entries of T under `noise`
     count as zeros that the elimination of B failed to make exact.
     """
-    count, spare, pivots = 2 * rank, 0, 0
-    waiting = 0 if warm else w.size
+    count, spare, pivots, ready = 2 * rank, 0, 0, 0
     while True:
-        while waiting < w.size and (w.x[waiting] == 0 or w.free[waiting] != 0):
-            waiting += 1
-        j = waiting
-        if j == w.size:
-            price = _price(w)
-            if price >= -4 * EPSILON * size:
-                return pivots
-            j = tag(price)
-        if pivots >= budget or count + 2 > w.capacity or 2 * spare > w.capacity:
+        price = best_price(w)
+        is_full = count + 2 > w.capacity or 2 * spare > w.capacity
+        if price >= -4 * EPSILON * size or pivots >= budget or is_full:
             return pivots
-        _form_row(w, w.row, j, count)
+        j, ready = next_row(w, price, count, ready)
         slope, curvature, before = w.gradient[j], w.row[j], w.x[j]
         flat = not curvature > FLAT
-        if flat and abs(slope) <= 1e4 * (EPSILON * size + w.margin[j]):
-            slope = w.gradient[j] = 0.0
+        if _is_rounding(w, j, size, flat, rounding):
+            slope, flat, w.gradient[j] = 0.0, True, 0.0
         move = max((np.inf if slope < 0 else -np.inf) if flat else -slope / curvature, -before)
         move, blocker = _ratio_test(w, move, noise)
         if move == np.inf:
@@ -64,8 +56,6 @@ def descend(w: Workspace, rank: int, size: float, budget: int, warm: bool, noise
         if blocker >= 0:
             pivots += 1
             count, spare = _bind(w, blocker, j, count, spare, noise)
-            # j is now part-way up, and must be the next to move.
-            waiting = min(waiting, j)
         elif before + move > 0:
             _pivot(w, w.row, j, count, 1.0)
             w.growth[0] = max(w.growth[0], -w.weights[count])
@@ -75,21 +65,17 @@ def descend(w: Workspace, rank: int, size: float, budget: int, warm: bool, noise
 
 
 @step
-def _price(w: Workspace) -> float:
-    """The most negative gradient of a bound variable, tagged with its index."""
-    best = spread(np.inf)
-    for i in range(0, w.width, LANES):
-        price = if_less(0.0, load(w.free, i), 1.0, minimum(load(w.gradient, i) + load(w.margin, i), 1.0))
-        best = minimum(tagged(price, i), best)
-    return smallest(best)
+def _is_rounding(w: Workspace, j: int, size: float, flat: bool, rounding: float) -> bool:
+    """Whether j depends on the free variables and has no real slope. Moving it would only make x huge.
 
-
-@step
-def _form_row(w: Workspace, out: Any, j: int, count: int) -> None:
-    """Row j of T, but for the -2 on a free variable's diagonal."""
-    for p in range(count):
-        w.factors[p] = w.weights[p] * w.terms[p * w.stride + j]
-    combine(out, address(w.matrix, j * w.stride), w.terms, w.partners, w.factors, count, w.width)
+    `rounding` is the relative error of float32 entries of A and b, which hides such dependence, or else 0.
+    """
+    slope = abs(w.gradient[j])
+    if flat and slope <= 1e4 * (EPSILON * size + w.margin[j]):
+        return True
+    return (
+        w.row[j] < 1e3 * rounding and w.x[j] == 0 and slope < rounding * max(8 * size, 60 * abs(w.linear[j]))
+    )
 
 
 @step
@@ -137,7 +123,7 @@ def pair_up(w: Workspace, count: int) -> None:
 @step
 def _bind(w: Workspace, leaving: int, entering: int, count: int, spare: int, noise: float) -> tuple[int, int]:
     """Bind a variable that reached zero. `spare` counts free variables beyond the rank of B."""
-    _form_row(w, w.other, leaving, count)
+    form_row(w, w.other, leaving, matrix_row(w, leaving), 0, count)
     w.other[leaving] -= 2.0
     w.x[leaving] = w.gradient[leaving] = 0.0
     coupling = w.row[leaving]
@@ -168,7 +154,7 @@ def minimise_on_face(w: Workspace, face: Any, rank: int) -> None:
     for j in range(w.size):
         if face[j] == 0 or w.free[j] != 0:
             continue
-        _form_row(w, w.row, j, count)
+        form_row(w, w.row, j, matrix_row(w, j), 0, count)
         if w.row[j] > FLAT:
             move = -w.gradient[j] / w.row[j]
             for i in range(0, w.width, LANES):

@@ -6,7 +6,8 @@ import numpy as np
 
 from quadroute.qp.kernel.vectors import LANES, address, load, step, store
 
-_VECTORS = 13
+CANDIDATES = 4
+_VECTORS = 13 + CANDIDATES
 
 
 class Workspace(NamedTuple):
@@ -29,6 +30,7 @@ class Workspace(NamedTuple):
     other: Any
     zeros: Any
     growth: Any  # one number: the reciprocal of the smallest pivot so far
+    candidates: Any  # rows of the tableau that were formed ahead
     matrix: Any
     terms: Any  # the tableau's rank-one terms
     weights: Any
@@ -40,7 +42,9 @@ class Workspace(NamedTuple):
 def allocate(size: int, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     """The memory that `carve` divides."""
     stride, depth = size + 2 * LANES, max(capacity, size)
-    return np.empty((_VECTORS + size + depth) * stride + 2 * depth + LANES), np.empty(2 * depth, np.int64)
+    return np.empty((_VECTORS + size + depth) * stride + (1 + CANDIDATES) * depth + LANES), np.empty(
+        2 * depth, np.int64
+    )
 
 
 @step
@@ -71,6 +75,7 @@ def carve(numbers: np.ndarray, integers: np.ndarray, size: int, capacity: int) -
         address(first, 10 * stride),
         address(first, 11 * stride),
         address(first, 12 * stride),
+        address(first, 13 * stride),
         address(first, _VECTORS * stride),
         address(first, (_VECTORS + size) * stride),
         weights,
