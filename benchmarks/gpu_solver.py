@@ -17,7 +17,7 @@ GAP, MAX_STEPS = 1e-6, 2_000
 
 
 def problems(size, optimum, kind, count, device):
-    """Twice as many rows as variables keep the condition number near 30; a common factor makes it thousands."""
+    """Twice as many rows as variables give a condition number near 30; a common factor, thousands."""
     Z = torch.randn(count if kind == "one each" else 1, 2 * size, size, device=device) / (2 * size) ** 0.5
     if kind == "shared, correlated":
         Z += 2 * torch.randn_like(Z[:, :, :1])

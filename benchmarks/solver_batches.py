@@ -34,7 +34,11 @@ def problems(size, optimum, rng):
 def seconds(run, repeat):
     # The pause lets the last contender's BLAS or OpenMP threads stop spinning.
     time.sleep(0.15)
-    return min(timeit.repeat(run, number=1, repeat=repeat))
+    # Threads that have just woken may share a core for a while, so short runs are repeated for longer.
+    samples = []
+    while len(samples) < repeat or sum(samples) < 0.2:
+        samples.append(timeit.timeit(run, number=1))
+    return min(samples)
 
 
 def daqp_loop(A, b):
@@ -62,16 +66,15 @@ def measure(size, optimum, rng):
 
 def main():
     rng, ratios = np.random.default_rng(0), []
-    print(
-        f"{torch.get_num_threads()} threads\n   n optimum support     ours    SPAMS ratio     DAQP ratio  from DAQP"
-    )
+    print(f"{torch.get_num_threads()} threads")
+    print("   n optimum support     ours    SPAMS ratio     DAQP ratio  from DAQP")
     for size in (8, 16, 32, 64, 128, 256):
         for optimum in ("sparse", "medium", "dense"):
             support, ours, theirs, loop, error = measure(size, optimum, rng)
             ratios.append(theirs / ours)
             print(
-                f"{size:4} {optimum:7} {support:7.1f} {1e6 * ours:8.2f} {1e6 * theirs:8.2f} {theirs / ours:5.1f}"
-                f" {1e6 * loop:8.1f} {loop / ours:5.0f} {error:10.0e}"
+                f"{size:4} {optimum:7} {support:7.1f} {1e6 * ours:8.2f} {1e6 * theirs:8.2f}"
+                f" {theirs / ours:5.1f} {1e6 * loop:8.1f} {loop / ours:5.0f} {error:10.0e}"
             )
     print(f"SPAMS: {min(ratios):.1f}x at least, {np.exp(np.log(ratios).mean()):.1f}x in the geometric mean")
     Z, y = rng.normal(size=(16, 8)), rng.normal(size=16)

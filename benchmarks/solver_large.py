@@ -49,7 +49,8 @@ def main():
     for name, Z, y in problems():
         support, ours, theirs, excess = measure(Z, y)
         print(
-            f"{name:19} {Z.shape!s:>12} {support:7} {1e3 * ours:8.1f} {1e3 * theirs:8.1f} {theirs / ours:5.1f} {excess:9.0e}"
+            f"{name:19} {Z.shape!s:>12} {support:7}"
+            f" {1e3 * ours:8.1f} {1e3 * theirs:8.1f} {theirs / ours:5.1f} {excess:9.0e}"
         )
 
 

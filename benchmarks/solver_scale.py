@@ -49,7 +49,7 @@ def batch_growth(method, size, count):
         )
         for rows in (y[:count], y)
     )
-    return f"{method}, {size} variables: {count:,} problems {small:.3f} s, ten times as many {large / small:.1f}x that"
+    return f"{method}, {size} variables: {count:,} in {small:.3f} s; ten times as many, {large / small:.1f}x"
 
 
 def main():

@@ -1,5 +1,10 @@
 """The Triton kernels against the CPU path."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -120,6 +125,15 @@ def test_no_minimum_is_never_optimal(kernel_device):
     A = torch.tensor([[[1.0, -1.0], [-1.0, 1.0]]], dtype=torch.float64)
     outcome = on_kernel(kernel_device, A, torch.ones(1, 2, dtype=torch.float64), simplex=False)
     assert NAMES[int(outcome.counts[0])] == "unbounded"
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80", "90"]
+    built = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert set(built.split()) == {
+        f"{k}_kernel:sm_{sm}" for k in ("check", "solve", "adjoint") for sm in (80, 90)
+    }
 
 
 @pytest.mark.gpu

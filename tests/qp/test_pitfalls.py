@@ -113,7 +113,8 @@ def test_a_barely_negative_weight_is_exactly_zero(path):
 
 
 def test_a_problem_on_which_single_pivots_cycle(path):
-    A = [[91, -2, -71, 37, 11], [-2, 44, 34, 28, -32], [-71, 34, 95, -7, -15], [37, 28, -7, 34, -16], [11, -32, -15, -16, 65]]  # fmt: skip
+    A = [[91, -2, -71, 37, 11], [-2, 44, 34, 28, -32], [-71, 34, 95, -7, -15]]
+    A += [[37, 28, -7, 34, -16], [11, -32, -15, -16, 65]]
     x = qr.solve(A, [-14, 4, -10, 0, -25], simplex=True, method=path).x
     assert_close(x, np.array([0, 60, 0, 22, 25]) / 107)
 

@@ -47,7 +47,7 @@ def choose_basis(problem: Problem, preference: Tensor) -> Basis:
     """Take basic variables where `preference` is positive; on a face where B loses rank, others too."""
     rows = problem.B[0] * problem.allowed
     mixing, terms = torch.eye(len(rows), dtype=rows.dtype, device=rows.device), rows.abs()
-    # A column of small scale cannot swamp the others' curvature, and a large entry of x is slow to reach zero.
+    # A column of small scale cannot swamp the others' curvature, and a large x is slow to reach zero.
     weights = (0.01 + preference[0] / preference.max().clamp(min=1e-300)) / problem.scale[0]
     kept, basics = [], []
     for row in range(len(rows)):

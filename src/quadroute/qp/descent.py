@@ -2,7 +2,7 @@
 
 It needs no more than a semidefinite A, and takes any B. The objective falls from one face's minimum to the
 next, so no face comes back. Where B loses rank and a step would have length zero, Bland's least-index rule
-exchanges basic variables until it finds either a step of positive length or multipliers that prove optimality.
+exchanges basic variables until it finds a step of positive length or multipliers that prove optimality.
 """
 
 from dataclasses import dataclass
@@ -62,7 +62,7 @@ class Descent:
         return Outcome(x, v, value, residual, torch.tensor(counts, dtype=torch.int32, device=x.device))
 
     def _final_multipliers(self) -> Tensor:
-        """On the simplex, a bound variable of smaller scale than any free one pins v more finely than they."""
+        """On the simplex, a bound variable of smaller scale than any free one pins v more finely."""
         v, scale = self.basis.multipliers(self.gradient), self.problem.scale
         if not self.problem.settings.simplex:
             return v

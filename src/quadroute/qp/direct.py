@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 
 from quadroute.qp.block_pivots import block_pivots
-from quadroute.qp.certificate import is_ray, row_violation
+from quadroute.qp.certificate import row_violation
 from quadroute.qp.descent import Descent
 from quadroute.qp.dual import dual_start
 from quadroute.qp.faces import CholeskyFaces
 from quadroute.qp.feasibility import feasible_points
 from quadroute.qp.kernel.batch import solve_batch
 from quadroute.qp.kernel.products import normal_equations
-from quadroute.qp.matrices import as_tensor
+from quadroute.qp.matrices import CPU, as_tensor
 from quadroute.qp.problem import Problem, build_problem
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.status import INACCURATE, NOT_CONVEX, OPTIMAL
@@ -38,7 +38,7 @@ def solve_direct(batch: Batch, settings: Settings) -> Outcome:
         outcome.fail(refused, unfit[refused])
     if np.count_nonzero(outcome.counts[0]):
         left = (outcome.counts[0] == INACCURATE) & (unfit is None or unfit == OPTIMAL)
-        for p in np.flatnonzero(left):
+        for p in np.flatnonzero(left).tolist():
             rest = _finish(batch.part(p, p + 1), A[p // (len(b) // len(A))], b[p], settings, outcome, p)
             outcome.put([p], rest)
     return outcome
@@ -65,7 +65,10 @@ def _try_kernel(batch: Batch, A: np.ndarray, b: np.ndarray, settings: Settings) 
 
 def _finish(one: Batch, A: np.ndarray, b: np.ndarray, settings: Settings, tried: Outcome, p: int) -> Outcome:
     """Solve problem p, which the kernel did not try or could not certify."""
-    one = one if settings.gram else one._replace(matrix=A[None])
+    # A matrix whose products run on a GPU cannot take part in work on the host.
+    on_host = isinstance(one.matrix, np.ndarray) or one.matrix.device == CPU
+    if not (settings.gram and on_host):
+        one, settings = one._replace(matrix=A[None], vector=b[None]), settings._replace(gram=False)
     problem, status, _ = build_problem(one, settings, as_tensor(A.diagonal())[None])
     faces = CholeskyFaces(problem, as_tensor(A) if settings.gram else problem.hessian.dense()[0])
     x, (pivots, products) = tried.x[p : p + 1], map(int, tried.counts[1:, p])
@@ -77,11 +80,9 @@ def _finish(one: Batch, A: np.ndarray, b: np.ndarray, settings: Settings, tried:
             status[0] = NOT_CONVEX
     if status != OPTIMAL:
         return Outcome.unsolved(1, len(A), problem.B.shape[1], int(status))
-    point = _usable_point(problem, as_tensor(x), one)
-    # Past the precision of a float32 A, slopes are its rounding, and may lead along a false ray.
-    aim = settings.tol / 4 if settings.single and not settings.gram else min(settings.tol, _AIM)
+    point, aim = _usable_point(problem, as_tensor(x), one), min(settings.tol, _AIM)
     result = Descent(problem, faces, point, aim, pivots, products, polish=settings.gram).run()
-    return Outcome(*(part.numpy() for part in result.with_offset(problem.offset)))
+    return result.with_offset(problem.offset).map(lambda part: part.numpy())
 
 
 def _is_convex(problem: Problem, A: Tensor) -> bool:
@@ -91,7 +92,7 @@ def _is_convex(problem: Problem, A: Tensor) -> bool:
 
 
 def _pivot_in_blocks(one: Batch, b: np.ndarray, faces: CholeskyFaces, budget: int) -> tuple[np.ndarray, int]:
-    """A point and the pivots spent. Where block pivots fail, the kernel takes over, with room for any face."""
+    """A point and the pivots spent. Where block pivots fail, the kernel takes over at any support."""
     pivoted = block_pivots(faces.problem, faces, _first_face(faces.problem, one), min(_MAX_EXCHANGES, budget))
     if pivoted.x is not None:
         return pivoted.x.numpy(), pivoted.exchanges
@@ -111,8 +112,6 @@ def _first_face(problem: Problem, one: Batch) -> Tensor:
 def _usable_point(problem: Problem, x: Tensor, one: Batch) -> Tensor:
     """Go on from where the fast method stopped, unless it left the feasible set."""
     x = x.clamp(min=0)
-    if problem.settings.single and is_ray(problem, x, problem.gradient(x)):
-        x = torch.zeros_like(x)
     if one.B is not None:
         return x if row_violation(problem, x) <= 1e-12 else as_tensor(one.start)
     x = x.nan_to_num(posinf=0.0)

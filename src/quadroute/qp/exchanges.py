@@ -50,9 +50,7 @@ def exchange_faces(
 ) -> Outcome:
     """From a feasible x with a fresh gradient. A problem that stalls is INACCURATE, at its best point."""
     state = _start(problem, x, gradient, weights)
-    outcome = Outcome(
-        *(torch.as_tensor(a, device=x.device) for a in Outcome.unsolved(*x.shape, problem.B.shape[1]))
-    )
+    outcome = Outcome.unsolved(len(x), x.shape[1], problem.B.shape[1]).on(x.device)
     products, projector = 0, Projector.build(problem, inverse, weights, state.free)
     while True:
         v = projector.multipliers(state.gradient)
@@ -80,7 +78,6 @@ def _start(problem: Problem, x: Tensor, gradient: Tensor, weights: Tensor) -> St
         weights=weights,
         x=x,
         gradient=gradient,
-        # A feasible point for a general B is a vertex, on whose face B may have lost rank.
         free=x > 0,
         direction=torch.zeros_like(x),
         energy=zeros.double() + torch.inf,
@@ -113,7 +110,8 @@ def _collect(problem: Problem, state: State, v: Tensor, products: int, outcome: 
         counts = torch.stack([status, state.pivots[:, 0], torch.full_like(status, products)])
         x = torch.where(solved[:, None], state.x, state.best_x)
         parts = (x, v, certificate.objective(problem, state.x, state.gradient), residual)
-        outcome.put(state.index[finished], Outcome(*(part[finished] for part in parts), counts[:, finished]))
+        done = Outcome._make([*(part[finished] for part in parts), counts[:, finished]])
+        outcome.put(state.index[finished], done)
     return finished
 
 
@@ -179,7 +177,11 @@ def _advance(problem: Problem, state: State, projector: Projector, jumps: Tensor
         (~jumps & (curvature < -problem.slack * squared))[:, 0], NOT_CONVEX
     )
     state.status = state.status.maximum(INACCURATE * (~jumps & ~curved)[:, 0].int())
-    state.x, state.gradient = state.x.addcmul(length, direction), state.gradient.addcmul(length, product)
+    x, gradient = state.x.addcmul(length, direction), state.gradient.addcmul(length, product)
+    if (leaving := state.fresh & ~jumps).any():
+        found = inspect_pair(problem, state.x, state.gradient, x, gradient)
+        state.status = state.status.maximum(found * leaving[:, 0])
+    state.x, state.gradient = x, gradient
     state.direction, state.energy = direction, energy.masked_fill_(jumps, torch.inf)
     state.fresh, state.steps = jumps, (state.steps + 1) * ~jumps
     if any_jump:

@@ -84,4 +84,5 @@ class _AtSolution(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return (*solve_adjoint(*ctx.problem, grad), None, None, None)
+        batch, settings, x = ctx.problem
+        return (*solve_adjoint(batch, settings, x, grad), None, None, None)

@@ -42,8 +42,7 @@ def _solve_part(batch: Batch, settings: Settings, inverse: Inverse) -> Outcome:
     problem, status, products = build_problem(batch, settings)
     x, unfit = _first_points(problem, batch)
     status = torch.where(status == OPTIMAL, unfit, status)
-    blank = Outcome.unsolved(*x.shape, problem.B.shape[1])
-    outcome = Outcome(*(torch.as_tensor(part, device=x.device) for part in blank))
+    outcome = Outcome.unsolved(len(x), x.shape[1], problem.B.shape[1]).on(x.device)
     rows = (status == OPTIMAL).nonzero()[:, 0]
     if len(rows):
         sound = problem if len(rows) == len(x) else problem.take(rows)
@@ -55,7 +54,7 @@ def _solve_part(batch: Batch, settings: Settings, inverse: Inverse) -> Outcome:
 
 def _first_points(problem: Problem, batch: Batch) -> tuple[Tensor, Tensor]:
     """A feasible point for each problem, near `start` if there is one, and a status."""
-    x = torch.zeros_like(problem.b) if batch.start is None else as_tensor(batch.start)
+    x = torch.zeros_like(problem.b) if batch.start is None else as_tensor(batch.start, problem.b.device)
     x = x.nan_to_num(posinf=0.0).clamp_(min=0) * problem.allowed
     status = torch.zeros(len(x), dtype=torch.int32, device=x.device)
     if batch.B is not None:

@@ -11,7 +11,7 @@ from quadroute.qp.direct import solve_direct
 from quadroute.qp.matrices import Operator, as_matrix, is_implicit
 from quadroute.qp.matrix_free import solve_matrix_free
 from quadroute.qp.records import Batch, Outcome, Settings
-from quadroute.qp.status import INACCURATE, UNBOUNDED, raise_on_failure
+from quadroute.qp.status import OPTIMAL, UNBOUNDED, raise_on_failure
 
 MAX_DIRECT_SIZE = 16_384
 MAX_TRITON_SIZE = 256
@@ -31,14 +31,14 @@ def solve_flat(batch: Batch, settings: Settings) -> Outcome:
         if batch.B is not None and batch.B.shape[1] == 1 and (batch.B == 1).all() and (batch.c == 1).all():
             batch, settings = batch._replace(B=None, c=None), settings._replace(simplex=True)
         if picks_direct(batch.matrix, settings.method):
-            outcome = solve_direct(on_host(batch), settings)
+            outcome = _solve_on_host(batch, settings)
         else:
             outcome = solve_matrix_free(batch, settings)
     if settings.check:
         raise_on_failure(_array(outcome.counts[0]), outcome.residual, settings.tol)
     if on_torch:
-        return Outcome(*(torch.as_tensor(part, device=batch.vector.device) for part in outcome))
-    return Outcome(*map(_array, outcome)) if isinstance(outcome.x, Tensor) else outcome
+        return outcome.on(batch.vector.device)
+    return outcome.map(_array) if isinstance(outcome.x, Tensor) else outcome
 
 
 def picks_direct(matrix: Any, method: str) -> bool:
@@ -64,22 +64,30 @@ def on_host(batch: Batch) -> Batch:
     return Batch(matrix, _doubles(batch.vector), _doubles(batch.B), _doubles(batch.c), _doubles(batch.start))
 
 
+def _solve_on_host(batch: Batch, settings: Settings) -> Outcome:
+    host = on_host(batch)
+    outcome = solve_direct(host, settings)
+    if settings.single and not settings.gram:
+        # Rounding a singular A to float32 can open a false ray. CG stops at `tol`, before it follows one.
+        for p in np.flatnonzero(outcome.counts[0] == UNBOUNDED).tolist():
+            again = solve_matrix_free(host.part(p, p + 1), settings)
+            outcome.put([p], again.map(_array))
+    return outcome
+
+
 def _solve_on_gpu(batch: Batch, settings: Settings) -> Outcome:
+    """With `check`, which waits for the device in any case, the CPU takes what the kernel has left."""
     # Triton is installed with GPU builds of torch only.
     from quadroute.qp.gpu.launch import solve_on_device
 
     outcome = solve_on_device(batch, settings)
-    if settings.check and len(
-        left := ((outcome.counts[0] == INACCURATE) | (outcome.counts[0] == UNBOUNDED)).nonzero()[:, 0]
-    ):
-        matrix = (
-            batch.matrix[left // (len(batch.vector) // len(batch.matrix))]
-            if len(batch.matrix) > 1
-            else batch.matrix
-        )
-        rest = solve_direct(on_host(Batch(matrix, batch.vector[left], None, None, None)), settings)
+    codes = outcome.counts[0]
+    if settings.check and len(left := ((codes > OPTIMAL) & (codes <= UNBOUNDED)).nonzero()[:, 0]):
+        matrix = batch.matrix
+        matrix = matrix if len(matrix) == 1 else matrix[left // (len(codes) // len(matrix))]
+        rest = _solve_on_host(Batch(matrix, batch.vector[left], None, None, None), settings)
         outcome.put(
-            left, Outcome(*(torch.as_tensor(a).to(like) for a, like in zip(rest, outcome, strict=True)))
+            left, Outcome._make(torch.as_tensor(a).to(like) for a, like in zip(rest, outcome, strict=True))
         )
     return outcome
 

@@ -1,6 +1,7 @@
 """A checked batch of problems in float64 tensors, for the paths that are written in torch."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +37,9 @@ class Problem:
         return self.hessian.pull_back(image - self.y * close, x) + torch.where(close, self.offset, -self.b)
 
     def take(self, problems: Tensor) -> "Problem":
-        tensors = {name: value[problems] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors: dict[str, Any] = {
+            name: value[problems] for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
         return replace(self, hessian=self.hessian.take(problems), **tensors)
 
     def one(self, index: int) -> "Problem":
@@ -59,7 +62,7 @@ def build_problem(
 ) -> tuple[Problem, Tensor, int]:
     """The problems, a status for each, and the products spent. The matrix is shared, or one for each."""
     hessian = Hessian(as_matrix(batch.matrix, batch.vector), settings.gram, settings.ridge)
-    vector = as_tensor(batch.vector)
+    vector = as_tensor(batch.vector, hessian.matrix.device)
     diagonal, products = hessian.diagonal() if diagonal is None else (diagonal, 0)
     scale = _scale(diagonal)
     skew = torch.zeros_like(scale[:, 0])
@@ -101,4 +104,4 @@ def _equalities(batch: Batch, b: Tensor, simplex: bool) -> tuple[Tensor, Tensor]
     count, size = b.shape
     if batch.B is None:
         return b.new_ones(()).expand(count, int(simplex), size), b.new_ones(count, int(simplex))
-    return as_tensor(batch.B).expand(count, -1, -1), as_tensor(batch.c)
+    return as_tensor(batch.B, b.device).expand(count, -1, -1), as_tensor(batch.c, b.device)

@@ -1,8 +1,11 @@
 """What passes between the public calls and the paths: a flat batch, its settings and its outcome."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from quadroute.qp.precision import DOUBLE_TOL
 from quadroute.qp.status import INACCURATE, INFEASIBLE
@@ -26,7 +29,7 @@ class Settings(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """`count` problems, in NumPy or torch. Each of a stack of K matrices serves count / K problems in a row."""
+    """`count` problems, in NumPy or torch. Each of a stack's K matrices serves count / K of them in a row."""
 
     matrix: Any  # (K, rows, n), or one sparse matrix or operator
     vector: Any  # (count, rows)
@@ -76,6 +79,12 @@ class Outcome(NamedTuple):
         self.counts[0, problems] = status
         self.x[problems], self.objective[problems], self.residual[problems] = np.nan, np.nan, np.inf
         self.x[self.counts[0] == INFEASIBLE] = 0.0
+
+    def map(self, convert: Callable[[Any], Any]) -> "Outcome":
+        return Outcome._make(convert(part) for part in self)
+
+    def on(self, device: torch.device) -> "Outcome":
+        return self.map(partial(torch.as_tensor, device=device))
 
     def put(self, problems: Any, other: "Outcome") -> None:
         for mine, theirs in zip(self[:4], other[:4], strict=True):

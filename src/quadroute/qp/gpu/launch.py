@@ -27,7 +27,7 @@ def solve_on_device(batch: Batch, settings: Settings) -> Outcome:
         (count, size), like = b.shape, batch.vector
         shapes = ((count, size), (count, int(settings.simplex)), (count,), (count,))
         counts = like.new_empty((3, count), dtype=torch.int32)
-        outcome = Outcome(*(like.new_empty(shape) for shape in shapes), counts)
+        outcome = Outcome._make([*(like.new_empty(shape) for shape in shapes), counts])
         # float32 is enough for most float32 problems. What it cannot certify is done again in float64.
         tries_single = settings.single and size >= _MIN_SINGLE_WIDTH
         if tries_single:
@@ -82,9 +82,9 @@ def _launch(
     # A certificate computed in float32 is itself uncertain, so it must pass with room to spare.
     tol = 0.4 * settings.tol if is_single else settings.tol * (1 - SINGLE_EPSILON)
     aim = tol if settings.single else min(tol, 1e-12)
-    budget = min(settings.pivot_limit(size), 20 * size + 100)
+    budget, rounds = min(settings.pivot_limit(size), 20 * size + 100), 3 if is_single else 12
     solve_kernel[(programs,)](
-        A, b, verdicts, scratch, *outcome, count, count // len(A), size, budget, 3 if is_single else 12, aim, tol,
+        A, b, verdicts, scratch, *outcome, count, count // len(A), size, budget, rounds, aim, tol,
         EPSILON=SINGLE_EPSILON if is_single else EPSILON, FLAT=_SINGLE_FLAT if is_single else FLAT,
         SIMPLEX=settings.simplex, RETRY=retry, **layout,
     )  # fmt: skip

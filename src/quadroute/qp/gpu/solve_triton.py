@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The kernels: check the matrices, solve and certify, and solve the backward pass's system."""
 
 import triton
@@ -212,7 +213,8 @@ def solve_kernel(
 @triton.jit(do_not_specialize=["count", "repeat"])
 def adjoint_kernel(
     A, answers, g, scratch, u, count, repeat, size,
-    FLAT: tl.constexpr, SIMPLEX: tl.constexpr, PROBLEMS: tl.constexpr, WIDTH: tl.constexpr, CAPACITY: tl.constexpr,
+    FLAT: tl.constexpr, SIMPLEX: tl.constexpr,
+    PROBLEMS: tl.constexpr, WIDTH: tl.constexpr, CAPACITY: tl.constexpr,
 ):  # fmt: skip
     """Solve A u + w = g and sum(u) = 0 on each support, by freeing its variables with no regard to signs."""
     slots, lanes = tl.arange(0, PROBLEMS)[:, None], tl.arange(0, WIDTH)[None, :]

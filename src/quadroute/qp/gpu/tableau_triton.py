@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Steps on the product-form tableau of `quadroute.qp.kernel.tableau`, for several problems in lock-step.
 
 Vectors are (problems, width) blocks and per-problem numbers are (problems, 1) columns. The terms live in
@@ -33,7 +34,7 @@ def any_of(flags):
 
 @triton.jit
 def load_scale(matrix, lanes, inside, size, DTYPE: tl.constexpr):
-    """The diagonal's square root. A variable with a zero diagonal borrows the smallest scale of the others."""
+    """The diagonal's square root. A zero on the diagonal borrows the smallest scale of the others."""
     diagonal = tl.abs(tl.load(matrix + lanes * (size + 1), mask=inside, other=0.0).to(tl.float64))
     smallest = tl.min(tl.where(diagonal > 0, diagonal, INF), 1, keep_dims=True)
     return tl.sqrt(tl.maximum(diagonal, tl.where(smallest < INF, smallest, 1.0))).to(DTYPE)
@@ -91,7 +92,8 @@ def open_simplex(matrix, terms, basic, lanes, inside, size, scale, unit, WIDTH: 
 @triton.jit
 def descend(
     matrix, terms, x, gradient, free, margin, unit, lanes, inside, active, pivots, size, budget,
-    EPSILON: tl.constexpr, FLAT: tl.constexpr, SIMPLEX: tl.constexpr, WIDTH: tl.constexpr, CAPACITY: tl.constexpr,
+    EPSILON: tl.constexpr, FLAT: tl.constexpr, SIMPLEX: tl.constexpr,
+    WIDTH: tl.constexpr, CAPACITY: tl.constexpr,
 ):  # fmt: skip
     """Pivot until no gradient is negative. Returns x, the pivots, and which problems met an endless ray.
 

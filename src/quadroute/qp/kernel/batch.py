@@ -21,7 +21,7 @@ from quadroute.qp.kernel.loading import load_linear, load_matrix, load_start
 from quadroute.qp.kernel.tableau import descend
 from quadroute.qp.kernel.vectors import address, step
 from quadroute.qp.kernel.workspace import Workspace, allocate, carve
-from quadroute.qp.precision import DEPENDENT, DOUBLE_SLACK, SINGLE_EPSILON, SINGLE_SLACK
+from quadroute.qp.precision import DEPENDENT, DOUBLE_SLACK, SINGLE_SLACK
 from quadroute.qp.records import Outcome, Settings
 from quadroute.qp.status import INACCURATE, INFEASIBLE, OPTIMAL
 from quadroute.runtime.threads import parallel_for
@@ -35,7 +35,7 @@ _NO_START = np.empty((1, 0))
 @step
 def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options: Any) -> tuple[Any, ...]:
     """Returns the objective, the residual, and the counts of pivots and products."""
-    simplex, single, tol, budget, rounding = options
+    simplex, single, tol, budget = options
     aim = min(tol, _SINGLE_AIM if single else _DOUBLE_AIM)
     pivots, rank, rounds = 0, int(simplex), 0
     while True:
@@ -57,7 +57,7 @@ def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options
             if residual <= (aim if rounds < 3 else tol) or rounds == _ROUNDS or pivots >= budget or is_full:
                 return objective, residual, pivots, rounds + 1
         open_tableau(w, basics, rank)
-        pivots += descend(w, rank, size, budget - pivots, 0.0 if rows is None else DEPENDENT, rounding)
+        pivots += descend(w, rank, size, budget - pivots, 0.0 if rows is None else DEPENDENT)
         rounds += 1
 
 
@@ -82,7 +82,7 @@ def _solve_range(
         if status == OPTIMAL:
             known, w.growth[0] = start.shape[1], 0.0
             load_start(w, address(start, p * known), known, vertex, simplex)
-            chosen = (simplex, single, tol, budget, SINGLE_EPSILON if single and not gram else 0.0)
+            chosen = (simplex, single, tol, budget)
             if equalities is None:
                 objective, residual, pivots, products = _solve_one(w, None, basics, v, known > 0, chosen)
             else:

@@ -37,7 +37,7 @@ def settle(w: Workspace, simplex: bool, single: bool) -> float:
 
 @step
 def refresh_gradient(w: Workspace) -> int:
-    """Compute Ax - b from the matrix itself, with none of the tableau's rounding. Returns the support's size."""
+    """Compute Ax - b from the matrix, free of the tableau's rounding. Returns the support's size."""
     count = 0
     for i in range(w.size):
         w.offsets[count], w.factors[count] = i * w.stride, w.x[i]

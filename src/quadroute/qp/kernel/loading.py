@@ -115,7 +115,7 @@ def _best_vertex(w: Workspace) -> int:
 
 @step
 def load_start(w: Workspace, start: Any, known: int, vertex: int, simplex: bool) -> None:
-    """Begin at the `known` entries of `start` if any is usable, and otherwise at the best vertex or at zero."""
+    """Begin at the `known` entries of `start` if any is usable, or else at the best vertex or at zero."""
     for i in range(0, w.width, LANES):
         store(w.answer, i, 0.0)
     for i in range(known):

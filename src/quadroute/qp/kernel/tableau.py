@@ -28,12 +28,11 @@ from quadroute.qp.precision import EPSILON, FLAT
 
 
 @step
-def descend(w: Workspace, rank: int, size: float, budget: int, noise: float, rounding: float) -> int:
+def descend(w: Workspace, rank: int, size: float, budget: int, noise: float) -> int:
     """Pivot until no gradient is negative, or the budget or the memory runs out. Returns the pivots made.
 
-    On entry the `rank` basic variables are free and their terms are in place. Other entries of x
-    may be positive; they are taken up first. `size` is the largest entry of x. Entries of T under `noise`
-    count as zeros that the elimination of B failed to make exact.
+    On entry the `rank` basic variables are free and their terms are in place. `size` is the largest entry
+    of x. Entries of T under `noise` count as zeros that the elimination of B failed to make exact.
     """
     count, spare, pivots, ready = 2 * rank, 0, 0, 0
     while True:
@@ -44,8 +43,9 @@ def descend(w: Workspace, rank: int, size: float, budget: int, noise: float, rou
         j, ready = next_row(w, price, count, ready)
         slope, curvature, before = w.gradient[j], w.row[j], w.x[j]
         flat = not curvature > FLAT
-        if _is_rounding(w, j, size, flat, rounding):
-            slope, flat, w.gradient[j] = 0.0, True, 0.0
+        if flat and abs(slope) <= 1e4 * (EPSILON * size + w.margin[j]):
+            # j depends on the free variables and its slope is rounding. To follow it would make x huge.
+            slope = w.gradient[j] = 0.0
         move = max((np.inf if slope < 0 else -np.inf) if flat else -slope / curvature, -before)
         move, blocker = _ratio_test(w, move, noise)
         if move == np.inf:
@@ -62,20 +62,6 @@ def descend(w: Workspace, rank: int, size: float, budget: int, noise: float, rou
             count, spare = count + 1, spare + 1
         else:
             pivots += before > 0
-
-
-@step
-def _is_rounding(w: Workspace, j: int, size: float, flat: bool, rounding: float) -> bool:
-    """Whether j depends on the free variables and has no real slope. Moving it would only make x huge.
-
-    `rounding` is the relative error of float32 entries of A and b, which hides such dependence, or else 0.
-    """
-    slope = abs(w.gradient[j])
-    if flat and slope <= 1e4 * (EPSILON * size + w.margin[j]):
-        return True
-    return (
-        w.row[j] < 1e3 * rounding and w.x[j] == 0 and slope < rounding * max(8 * size, 60 * abs(w.linear[j]))
-    )
 
 
 @step
@@ -130,7 +116,7 @@ def _bind(w: Workspace, leaving: int, entering: int, count: int, spare: int, noi
     if spare > 0 and -w.other[leaving] > noise * (1 + coupling * coupling):
         _pivot(w, w.other, leaving, count, 0.0)
         return count + 1, spare - 1
-    # B would lose rank without `leaving`, so `entering` takes its place and a multiplier absorbs its gradient.
+    # B would lose rank without `leaving`, so `entering` replaces it and a multiplier absorbs its gradient.
     first, second = address(w.terms, count * w.stride), address(w.terms, (count + 1) * w.stride)
     shift, tilt = -w.gradient[entering] / coupling, 0.5 * w.row[entering] / coupling
     w.other[leaving] = 1.0
