@@ -1,5 +1,7 @@
 """The error for input that a user can put right."""
 
+from collections.abc import Collection
+
 
 class InputError(ValueError):
     """A file or an option cannot be used. The command line prints the message alone, on one line."""
@@ -10,3 +12,9 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
     if not low <= value <= high:
         bounds = f"at least {low:,}" if high == float("inf") else f"from {low:,} to {high:,}"
         raise InputError(f"{name} must be {bounds}, got {value}")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    """Refuse a value that is not one of `choices`."""
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

@@ -1,0 +1,82 @@
+"""The mixture-of-experts layer: a router, its experts, and any shared experts."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from quadroute.layer.experts import Activation, Experts, FeedForward
+from quadroute.routers.base import Router
+from quadroute.routers.routing import Routing
+from quadroute.routers.tokens import Tokens
+from quadroute.runtime.errors import check_choice, check_range
+
+
+class MoE(nn.Module):
+    """`router.num_experts` feed-forward experts of width `hidden`, and `shared_experts` that all tokens use.
+
+    `dispatch="fixed"` pads every expert to the routing's capacity, if it has one, and "packed" never pads.
+    """
+
+    def __init__(
+        self,
+        router: Router,
+        hidden: int,
+        *,
+        activation: Activation = "swiglu",
+        shared_experts: int = 0,
+        dispatch: Literal["auto", "packed", "fixed"] = "auto",
+    ) -> None:
+        super().__init__()
+        if not isinstance(router, Router):
+            raise TypeError(f"router must be an instance of quadroute.Router, got {router!r}")
+        check_range("shared_experts", shared_experts, 0)
+        check_choice("dispatch", dispatch, ("auto", "packed", "fixed"))
+        self.router, self.dispatch = router, dispatch
+        self.experts = Experts(router.num_experts, router.dim, hidden, activation=activation)
+        self.shared = (
+            FeedForward(router.dim, hidden * shared_experts, activation=activation)
+            if shared_experts
+            else None
+        )
+
+    def reset_parameters(self) -> None:
+        for part in (self.router, self.experts, self.shared):
+            if part is not None:
+                part.reset_parameters()
+
+    def forward(
+        self,
+        x: Tensor,
+        token_ids: Tensor | None = None,
+        positions: Tensor | None = None,
+        mask: Tensor | None = None,
+        *,
+        routing: Routing | None = None,
+    ) -> tuple[Tensor, Routing]:
+        """The output, which is zero on padding, and the routing. A given `routing` is replayed as it is."""
+        if routing is None:
+            routing = self.router(x, token_ids=token_ids, positions=positions, mask=mask)
+        elif routing.experts.shape[:-1] != x.shape[:-1] or len(routing.load) != self.router.num_experts:
+            raise ValueError(
+                f"the routing is of {tuple(routing.experts.shape[:-1])} tokens and {len(routing.load)} experts, "
+                f"but this call has {tuple(x.shape[:-1])} and {self.router.num_experts}"
+            )
+        picks = routing.experts.flatten(0, -2), routing.weights.flatten(0, -2)
+        y = self.experts(x.flatten(0, -2), *picks, self._padded_rows(routing))
+        if self.shared is not None:
+            y = y + self.shared(Tokens.of(x, self.router.dim, None, None, mask).x)
+        return y.view(x.shape), routing
+
+    def padding_share(self, routing: Routing) -> Tensor:
+        """The share of the rows in the expert products that hold no token."""
+        rows = self._padded_rows(routing)
+        return (
+            1 - routing.load.sum() / (rows * len(routing.load)) if rows else torch.zeros_like(routing.forced)
+        )
+
+    def _padded_rows(self, routing: Routing) -> int | None:
+        """The rows that each expert is padded to, or None to pack them."""
+        if self.dispatch == "auto":
+            return routing.capacity if self.experts.up.is_cuda else None
+        return routing.capacity if self.dispatch == "fixed" else None

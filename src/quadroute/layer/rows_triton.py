@@ -1,0 +1,226 @@
+"""The row operators on a GPU."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_MAX_SPANS = 256
+_CHUNK = 128
+_TILE = 4096
+
+
+def _tile(width: int, limit: int = 1024) -> tuple[int, int]:
+    """The rows and columns that one program handles at a time."""
+    columns = min(limit, 1 << (width - 1).bit_length())
+    return max(1, min(64, _TILE // 2 // columns)), columns
+
+
+def _accumulator(tensor: Tensor) -> tl.dtype:
+    return tl.float64 if tensor.dtype == torch.float64 else tl.float32
+
+
+def number_rows(experts: Tensor, num_experts: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
+    total, bins = experts.numel(), max(32, 1 << (num_experts - 1).bit_length())
+    span = max(2, -(-total // (_MAX_SPANS * _CHUNK))) * _CHUNK
+    spans, rows = max(1, -(-total // span)), num_experts * capacity or total
+    slots, places, ends, counts = (
+        experts.new_empty(shape, dtype=torch.int32)
+        for shape in (rows, experts.shape, num_experts, (spans, bins))
+    )
+    experts = experts.contiguous()
+    _count_spans[(spans,)](experts, counts, slots, total, span, rows, num_experts, bins, _CHUNK)
+    _number_spans[(spans,)](
+        experts, counts, slots, places, ends, total, span, capacity, num_experts, bins, _CHUNK
+    )
+    return slots, places, ends
+
+
+def gather_rows(x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
+    (tokens, top_k), width = places.shape, x.shape[1]
+    rows = x.new_empty(len(slots), width)
+    height, columns = _tile(width)
+    grid = (-(-max(tokens, len(slots)) // height), -(-width // columns))
+    _gather_rows[grid](x.contiguous(), slots, places, rows, tokens, len(slots), top_k, width, height, columns)
+    return rows
+
+
+def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    (tokens, top_k), width = places.shape, rows.shape[1]
+    sums = rows.new_empty(tokens, width)
+    height, columns = _tile(width)
+    grid = (-(-tokens // height), -(-width // columns))
+    _sum_rows[grid](
+        rows.contiguous(), places, sums, tokens, top_k, width, height, columns, _accumulator(rows)
+    )
+    return sums
+
+
+def activate(hidden: Tensor, weights: Tensor, slots: Tensor, gated: bool) -> Tensor:
+    count, width = len(hidden), hidden.shape[1] // (1 + gated)
+    active = hidden.new_empty(count, width)
+    height, columns = _tile(width)
+    _activate[(-(-count // height), -(-width // columns))](
+        hidden.contiguous(), weights.contiguous(), slots, active, count, gated, width, height, columns,
+        _accumulator(hidden),
+    )  # fmt: skip
+    return active
+
+
+def activate_backward(
+    gradient: Tensor, hidden: Tensor, weights: Tensor, slots: Tensor, gated: bool
+) -> tuple[Tensor, Tensor]:
+    count, width = gradient.shape
+    by_hidden, by_weights = hidden.new_empty(hidden.shape), weights.new_zeros(weights.shape)
+    height, columns = _tile(width)
+    _activate_backward[(-(-count // height),)](
+        gradient.contiguous(), hidden.contiguous(), weights.contiguous(), slots, by_hidden, by_weights,
+        count, gated, width, height, columns, _accumulator(hidden),
+    )  # fmt: skip
+    return by_hidden, by_weights
+
+
+@triton.jit
+def _read_experts(experts, slot, stop, EXPERTS: tl.constexpr):
+    expert = tl.load(experts + slot, slot < stop, -1).to(tl.int32)
+    valid = (expert >= 0) & (expert < EXPERTS)
+    return tl.where(valid, expert, 0), valid
+
+
+@triton.jit(do_not_specialize=["total", "span", "rows"])
+def _count_spans(
+    experts, counts, slots, total, span, rows, EXPERTS: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr
+):
+    """Count each span's slots by expert, and mark every row as unused."""
+    first = tl.program_id(0) * span
+    stop = tl.minimum(first + span, total)
+    count = tl.zeros((BINS,), tl.int32)
+    while first < stop:
+        expert, valid = _read_experts(experts, first + tl.arange(0, CHUNK), stop, EXPERTS)
+        count += tl.histogram(expert, BINS, valid)
+        first += CHUNK
+    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), count)
+    first = tl.program_id(0) * 1024
+    while first < rows:
+        row = first + tl.arange(0, 1024)
+        tl.store(slots + row, -1, row < rows)
+        first += tl.num_programs(0) * 1024
+
+
+@triton.jit(do_not_specialize=["total", "span", "capacity"])
+def _number_spans(
+    experts, counts, slots, places, ends, total, span, capacity,
+    EXPERTS: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    bins, lane = tl.arange(0, BINS), tl.arange(0, CHUNK)
+    earlier, load = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
+    first = tl.program_id(0) * 0
+    while first < tl.num_programs(0):
+        other = (first + tl.arange(0, 8192 // BINS))[:, None]
+        count = tl.load(counts + other * BINS + bins[None, :], other < tl.num_programs(0), 0)
+        earlier += tl.sum(tl.where(other < tl.program_id(0), count, 0), 0)
+        load += tl.sum(count, 0)
+        first += 8192 // BINS
+    starts = tl.where(capacity > 0, bins * capacity, tl.cumsum(load, 0) - load)
+    if tl.program_id(0) == 0:
+        tl.store(ends + bins, starts + load, bins < EXPERTS)
+    cursor = starts + earlier
+    first = tl.program_id(0) * span
+    stop = tl.minimum(first + span, total)
+    while first < stop:
+        slot = first + lane
+        expert, valid = _read_experts(experts, slot, stop, EXPERTS)
+        ahead = (expert[:, None] == expert[None, :]) & valid[None, :] & (lane[None, :] < lane[:, None])
+        row = tl.gather(cursor, expert, 0) + tl.sum(ahead.to(tl.int32), 1)
+        cursor += tl.histogram(expert, BINS, valid)
+        # A router that breaks its promised capacity must not write past its expert's rows.
+        valid &= (capacity == 0) | (row < (expert + 1) * capacity)
+        tl.store(places + slot, tl.where(valid, row, -1), slot < stop)
+        tl.store(slots + row, slot, valid)
+        first += CHUNK
+
+
+@triton.jit
+def _tile_indices(HEIGHT: tl.constexpr, COLUMNS: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
+    return row[:, None], (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+
+
+@triton.jit(do_not_specialize=["tokens", "count"])
+def _gather_rows(
+    x, slots, places, rows, tokens, count,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Read each token once and write it to all its rows; zero the rows that no token has."""
+    index, column = _tile_indices(HEIGHT, COLUMNS)
+    inside = column < WIDTH
+    if tl.program_id(0) * HEIGHT < tokens:
+        token = tl.load(x + index * WIDTH + column, (index < tokens) & inside)
+        for pick in tl.static_range(TOP_K):
+            place = tl.load(places + index * TOP_K + pick, index < tokens, -1).to(tl.int64)
+            tl.store(rows + place * WIDTH + column, token, (place >= 0) & inside)
+    tl.store(rows + index * WIDTH + column, 0, (tl.load(slots + index, index < count, 0) < 0) & inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _sum_rows(
+    rows, places, sums, tokens,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, REAL: tl.constexpr,
+):  # fmt: skip
+    token, column = _tile_indices(HEIGHT, COLUMNS)
+    total = tl.zeros((HEIGHT, COLUMNS), REAL)
+    for pick in tl.static_range(TOP_K):
+        place = tl.load(places + token * TOP_K + pick, token < tokens, -1).to(tl.int64)
+        total += tl.load(rows + place * WIDTH + column, (place >= 0) & (column < WIDTH), 0.0).to(REAL)
+    tl.store(sums + token * WIDTH + column, total, (token < tokens) & (column < WIDTH))
+
+
+@triton.jit
+def _nonlinearity(x, GATED: tl.constexpr):
+    """The value and the slope of SiLU, or of the tanh form of GELU."""
+    if GATED:
+        inner, steepness = x, 1.0
+    else:
+        inner = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
+        steepness = 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
+    sigmoid = 1 / (1 + tl.exp(-inner))
+    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * steepness)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    hidden, weights, slots, active, count,
+    GATED: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, REAL: tl.constexpr,
+):  # fmt: skip
+    row, column = _tile_indices(HEIGHT, COLUMNS)
+    slot = tl.load(slots + row, row < count, -1)
+    used = (slot >= 0) & (column < WIDTH)
+    source = hidden + row * (2 * WIDTH if GATED else WIDTH) + column
+    value, _ = _nonlinearity(tl.load(source, used, 0.0).to(REAL), GATED)
+    if GATED:
+        value *= tl.load(source + WIDTH, used, 0.0).to(REAL)
+    value *= tl.load(weights + slot, slot >= 0, 0.0).to(REAL)
+    tl.store(active + row * WIDTH + column, value, (row < count) & (column < WIDTH))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate_backward(
+    gradient, hidden, weights, slots, by_hidden, by_weights, count,
+    GATED: tl.constexpr, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, REAL: tl.constexpr,
+):  # fmt: skip
+    row, lane = _tile_indices(HEIGHT, COLUMNS)
+    slot = tl.load(slots + row, row < count, -1)
+    weight = tl.load(weights + slot, slot >= 0, 0.0).to(REAL)
+    total = tl.zeros((HEIGHT, COLUMNS), REAL)
+    for first in range(0, WIDTH, COLUMNS):
+        column = first + lane
+        used, inside = (slot >= 0) & (column < WIDTH), (row < count) & (column < WIDTH)
+        offset = row * (2 * WIDTH if GATED else WIDTH) + column
+        flow = tl.load(gradient + row * WIDTH + column, used, 0.0).to(REAL)
+        value, slope = _nonlinearity(tl.load(hidden + offset, used, 0.0).to(REAL), GATED)
+        if GATED:
+            tl.store(by_hidden + offset + WIDTH, flow * weight * value, inside)
+            flow *= tl.load(hidden + offset + WIDTH, used, 0.0).to(REAL)
+        total += flow * value
+        tl.store(by_hidden + offset, flow * weight * slope, inside)
+    tl.store(by_weights + slot, tl.sum(total, 1)[:, None], slot >= 0)

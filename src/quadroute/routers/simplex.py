@@ -1,0 +1,87 @@
+"""Routing by an exact simplex QP for each token, so that easy tokens use fewer experts."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm, normalize
+
+from quadroute.qp import solve
+from quadroute.routers.linear import LinearRouter
+from quadroute.routers.routing import Choice
+from quadroute.routers.table import CellTable
+from quadroute.routers.tokens import Tokens
+from quadroute.runtime.errors import check_range
+
+_SCALE_RATE = 0.1
+_LOG_SCALE_LIMIT = 7.0
+
+
+class SimplexRouter(LinearRouter):
+    """Weights minimise `1/2 w'Aw - b'w` on the simplex, over a token's `top_k` best-scored experts.
+
+    b is the standardised logits plus the balancing bias, times a scale that `update_balance` moves toward
+    `mean_active` experts a token. Given token ids, the experts of the token's Latin cell get `prior` more.
+    A has a unit diagonal, and off it `overlap` times the cosine of two experts' router rows.
+    """
+
+    log_scale: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        mean_active: float | None = None,
+        overlap: float = 0.0,
+        prior: float = 4.0,
+        bias_rate: float = 0.01,
+        token_counts: Any = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(dim, num_experts, top_k=top_k)
+        self.mean_active = (1 + top_k) / 2 if mean_active is None else mean_active
+        check_range(f"mean_active, with top_k={top_k},", self.mean_active, 1, top_k)
+        check_range("overlap", overlap, 0, 0.99)
+        check_range("prior", prior, 0)
+        check_range("bias_rate", bias_rate, 0)
+        self.overlap, self.prior, self.bias_rate, self.needs_updates = overlap, prior, bias_rate, True
+        self.table = CellTable(num_experts, top_k, top_k=top_k, token_counts=token_counts, seed=seed)
+        self.register_buffer("log_scale", torch.empty((), dtype=torch.float32))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.log_scale.zero_()
+
+    def route(self, tokens: Tokens) -> Choice:
+        with torch.autocast(tokens.x.device.type, enabled=False):
+            scores = layer_norm(self.logits(tokens.x), (self.num_experts,)) + self.bias
+            if tokens.given_ids is not None:
+                cell = self.table(tokens.ids).long()
+                scores = scores + torch.zeros_like(scores).scatter_(1, cell, self.prior)
+            best, experts = scores.topk(self.top_k)
+            b = (best - best[:, :1].detach()) * self.log_scale.exp()
+            weights = solve(self._hessian(experts), b, simplex=True, check=False).x
+        return Choice(
+            experts.where(weights != 0, -1),
+            weights,
+            probabilities=scores.softmax(-1),
+            signal=tokens.count.expand(self.num_experts),
+        )
+
+    def balance(self, load: Tensor, signal: Tensor) -> None:
+        count = signal[0]
+        excess = (load.sum() - self.mean_active * count) / (self.mean_active * count).clamp(min=1)
+        self.log_scale.add_(_SCALE_RATE * excess).clamp_(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
+        self.nudge_bias(load, self.bias_rate)
+
+    def _hessian(self, experts: Tensor) -> Tensor:
+        identity = torch.eye(self.top_k, dtype=torch.float32, device=experts.device)
+        if not self.overlap:
+            return identity
+        rows = normalize(self.weight.detach().float(), dim=1)
+        cosines = rows @ rows.T
+        cosines = (cosines + cosines.T) / 2
+        return identity.lerp(cosines[experts[:, :, None], experts[:, None]], self.overlap)

@@ -1,0 +1,55 @@
+"""Let one Numba kernel serve float32, float64 and bfloat16, which NumPy lacks and so sees as uint16."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numba.extending import overload
+
+# Lets sums vectorise, but keeps NaN and infinity, which must reach the loss.
+FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
+KERNEL = {"cache": True, "nogil": True, "fastmath": FAST_MATH, "error_model": "numpy"}
+
+
+def array(tensor: torch.Tensor) -> np.ndarray:
+    """A contiguous array for `load` and `store`. Float16 is widened, so it can only be read."""
+    tensor = tensor.detach().contiguous()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.uint16).numpy()
+    return (tensor.float() if tensor.dtype == torch.float16 else tensor).numpy()
+
+
+def writable(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """An empty tensor that a kernel can fill, to be cast to `like.dtype` afterwards."""
+    return like.new_empty(shape, dtype=torch.float32 if like.dtype == torch.float16 else like.dtype)
+
+
+def load(row: Any, index: int) -> Any:
+    """In a kernel: `row[index]` as a float."""
+    raise NotImplementedError("load runs only inside a Numba kernel")
+
+
+def store(row: Any, index: int, value: Any) -> None:
+    """In a kernel: `row[index] = value`, rounded to the nearest even."""
+    raise NotImplementedError("store runs only inside a Numba kernel")
+
+
+@overload(load)
+def _load(row, index):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    if row.dtype == types.uint16:
+        return lambda row, index: np.uint32(np.uint32(row[index]) << np.uint32(16)).view(np.float32)
+    return lambda row, index: row[index]
+
+
+@overload(store)
+def _store(row, index, value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    def plain(row, index, value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        row[index] = value
+
+    def rounded(row, index, value):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        bits = np.float32(value).view(np.uint32)
+        odd = np.uint32(bits >> np.uint32(16)) & np.uint32(1)
+        row[index] = np.uint16(np.uint32(bits + np.uint32(0x7FFF) + odd) >> np.uint32(16))
+
+    return rounded if row.dtype == types.uint16 else plain
