@@ -1,10 +1,15 @@
 """Tiny random models of every family, with a byte-level tokenizer."""
 
+import json
+import random
+import string
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from quadroute.pretrained.families import FAMILIES
+from quadroute.pretrained.windows import Window
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
@@ -74,3 +79,47 @@ def save(model, folder, **options):
     model.save_pretrained(folder, **options)
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def prose(characters, seed=0):
+    """Lines of made-up words."""
+    chance = random.Random(seed)
+    words = ["".join(chance.choices(string.ascii_lowercase, k=chance.randint(2, 7))) for _ in range(300)]
+    return "".join(" ".join(chance.choices(words, k=9)) + ".\n" for _ in range(characters // 50))
+
+
+def conversations(count):
+    lines = prose(100 * count).splitlines()
+    return [
+        [{"role": "user", "content": asked[:12]}, {"role": "assistant", "content": answer[:20]}]
+        for asked, answer in zip(lines[::2], lines[1::2], strict=True)
+    ]
+
+
+def write_chat(path, count):
+    path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in conversations(count)))
+    return path
+
+
+def random_windows(*lengths):
+    return [
+        Window(torch.randint(256, (length,)).tolist(), [False] + [True] * (length - 1), source)
+        for source, length in enumerate(lengths)
+    ]
+
+
+@torch.no_grad()
+def stock_logits(model, windows):
+    """At the positions that predict a scored token, longest window first, as `Batches` lays them out."""
+    return torch.cat(
+        [
+            model(torch.tensor([window.ids], device=model.device)).logits[0, :-1][window.scored[1:]].float()
+            for window in sorted(windows, key=lambda window: -len(window.ids))
+        ]
+    )
+
+
+def load(folder, device="cpu"):
+    model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not problems["missing_keys"] and not problems["mismatched_keys"]
+    return model.to(device)

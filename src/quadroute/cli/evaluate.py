@@ -1,0 +1,28 @@
+"""`quadroute evaluate`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show
+from quadroute.cli.options import Device, Out
+from quadroute.pretrained.defaults import EVALUATE_TOKENS
+
+
+def command(
+    original: Model,
+    candidate: Model,
+    more_text: MoreText = None,
+    text: Text = None,
+    tokens: Annotated[int, Option(help="Tokens to draw from each file.")] = EVALUATE_TOKENS,
+    seed: Seed = 0,
+    device: Device = "auto",
+    out: Out = None,
+) -> None:
+    """Compare two checkpoints' predictions on the same text."""
+    from quadroute.commands.evaluate import evaluate
+    from quadroute.report.evaluation import quality_table
+
+    files = all_text(text, more_text)
+    result = evaluate(original, candidate, files, tokens=tokens, seed=seed, device=device, out=out)
+    show([quality_table(result.files)], [], result.folder)

@@ -1,0 +1,54 @@
+"""What a user asks of `shrink`, and whether a model can take it."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.placement import check_ranks
+from quadroute.runtime.errors import InputError, check_range
+
+
+@dataclass(frozen=True)
+class Budget:
+    experts: int
+    top_k: int
+
+
+def groups_of(checkpoint: Checkpoint) -> tuple[int, int]:
+    """How many groups the router has, and how many of them a token may use."""
+    config = checkpoint.config
+    return (config.n_group, config.topk_group) if checkpoint.family.sigmoid else (1, 1)
+
+
+def expert_counts(checkpoint: Checkpoint, top_k: int) -> range:
+    """The counts that a stock router can take. Groups are equal, and scored by their two best experts."""
+    groups, top_groups = groups_of(checkpoint)
+    per_group = max(ceil(top_k / top_groups), 2 if checkpoint.family.sigmoid else 1)
+    return range(groups * per_group, checkpoint.num_experts + 1, groups)
+
+
+def resolve_budget(
+    checkpoint: Checkpoint, experts: int | None, top_k: int | None, ranks: int | None
+) -> Budget:
+    budget = Budget(
+        checkpoint.num_experts if experts is None else experts, checkpoint.top_k if top_k is None else top_k
+    )
+    if experts is None and top_k is None and ranks is None:
+        raise InputError(
+            f"give --keep-experts, --top-k or --ranks; {checkpoint.name} has {budget.experts} experts "
+            f"a layer and uses {budget.top_k} a token"
+        )
+    check_range("top-k", budget.top_k, 1, checkpoint.top_k)
+    check_range("keep-experts", budget.experts, 1, checkpoint.num_experts)
+    counts = expert_counts(checkpoint, budget.top_k)
+    if budget.experts not in counts:
+        groups, top_groups = groups_of(checkpoint)
+        nearest = sorted(sorted(counts, key=lambda count: abs(count - budget.experts))[:2])
+        grouping = f" from {top_groups} of {groups} equal groups" if groups > 1 else ""
+        raise InputError(
+            f"{budget.experts} experts cannot supply top-{budget.top_k}{grouping}; "
+            f"the nearest counts that can are {' and '.join(map(str, nearest))}"
+        )
+    if ranks is not None:
+        check_ranks(ranks, budget.experts)
+    return budget

@@ -1,0 +1,103 @@
+"""The text of a job: some to fit on, some to judge each stage by, and some that chooses nothing."""
+
+import json
+from dataclasses import asdict, dataclass
+from math import ceil
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from quadroute.pretrained import ranks
+from quadroute.pretrained.batches import Batches
+from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.sampling import sample_windows
+from quadroute.pretrained.supplement import supplement
+from quadroute.pretrained.windows import SUPPLEMENT, Window, draw, window_length
+from quadroute.runtime.errors import InputError
+from quadroute.text.documents import read_documents
+
+MIN_TOKENS = 128
+MAX_TOKENS = 1 << 22
+_MIN_TOKENS_PER_EXPERT = 16
+_HELD_OUT_TOKENS = 4096
+_OVERLAP_TOKENS = 12288
+
+
+@dataclass(frozen=True)
+class Texts:
+    calibration: list[Window]  # the supplement included
+    held_out: list[Window]
+    test: list[Window]
+
+    def counts(self) -> dict[str, int]:
+        random = [window for window in self.calibration if window.source == SUPPLEMENT]
+        counts = {name: count_tokens(windows) for name, windows in {**vars(self), "random": random}.items()}
+        return counts | {"calibration": counts["calibration"] - counts["random"]}
+
+    def packed(self) -> dict[str, Tensor]:
+        """As a step of a workspace. Sampling is slow, and a chat template may print today's date."""
+        return {"json": torch.frombuffer(bytearray(json.dumps(asdict(self)).encode()), dtype=torch.uint8)}
+
+    @classmethod
+    def unpacked(cls, step: dict[str, Tensor]) -> "Texts":
+        parts = json.loads(step["json"].cpu().numpy().tobytes())
+        return cls(**{name: [Window(**window) for window in part] for name, part in parts.items()})
+
+
+def count_tokens(windows: list[Window]) -> int:
+    return sum(len(window.ids) for window in windows)
+
+
+def fewest_tokens(checkpoint: Checkpoint) -> int:
+    return max(MIN_TOKENS, ceil(_MIN_TOKENS_PER_EXPERT * checkpoint.num_experts / checkpoint.top_k))
+
+
+def held_out_tokens(tokens: int) -> int:
+    return max(tokens // 16, min(tokens // 4, _HELD_OUT_TOKENS))
+
+
+def gather_windows(
+    checkpoint: Checkpoint, files: list[Path], *, budgets: list[int], seed: int, device: torch.device
+) -> list[list[Window]]:
+    """Windows from the files, or with none from the model. The first budget is for calibration."""
+    if not files:
+        return sample_windows(checkpoint, budgets=budgets, seed=seed, device=device)
+    sets = draw(read_documents(files), checkpoint.tokenizer, checkpoint.config, budgets=budgets, seed=seed)
+    found, needed = count_tokens(sets[0]), fewest_tokens(checkpoint)
+    if found < needed or not all(sets):
+        raise InputError(
+            f"too little text: it gives {found:,} calibration tokens in {sum(map(len, sets))} windows; "
+            f"this model needs {needed:,} or more, from {len(budgets)} or more passages of a few thousand "
+            "characters, rows, or conversations with an answer"
+        )
+    return sets
+
+
+def gather_texts(
+    checkpoint: Checkpoint,
+    files: list[Path],
+    *,
+    tokens: int,
+    random_share: float,
+    seed: int,
+    device: torch.device,
+) -> Texts:
+    budgets = [tokens, held_out_tokens(tokens), held_out_tokens(tokens)]
+    text, held_out, test = gather_windows(checkpoint, files, budgets=budgets, seed=seed, device=device)
+    length = window_length(checkpoint.config, tokens)
+    count = ceil(random_share * count_tokens(text) / length)
+    return Texts(
+        text + supplement(text, checkpoint.tokenizer, count=count, length=length, seed=seed), held_out, test
+    )
+
+
+def overlap_positions(batches: Batches) -> Tensor:
+    """A sample of this process's real positions: choices among experts need fewer tokens than a refit does.
+
+    Supplementary tokens are twice as likely to be drawn, being the only evidence for some experts.
+    """
+    odds = (batches.real * (1.0 + (batches.sources == SUPPLEMENT))).cpu()
+    count = min(_OVERLAP_TOKENS // ranks.world_size(), int(batches.real.sum()))
+    drawn = torch.multinomial(odds, count, generator=torch.Generator().manual_seed(0))
+    return drawn.sort().values.to(batches.ids.device)

@@ -1,0 +1,181 @@
+"""Vet a Hugging Face checkpoint, and read its tensors a few at a time under their names in memory."""
+
+import json
+import re
+from collections.abc import Iterable
+from copy import deepcopy
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from torch import Tensor
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from quadroute.pretrained.families import FAMILIES, Family, family_of
+from quadroute.pretrained.storage import StoredModel, bars_on_terminal_only
+from quadroute.runtime.errors import InputError
+
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+
+
+def layer_of(name: str) -> int | None:
+    """The decoder layer that a tensor belongs to."""
+    match = re.match(r"model\.layers\.(\d+)\.", name)
+    return int(match[1]) if match else None
+
+
+class Checkpoint(StoredModel):
+    """A stored model, read by transformers' own config classes and conversion mapping."""
+
+    def __init__(self, model: str | PathLike[str]) -> None:
+        super().__init__(model)
+        if not (self.folder / "config.json").is_file():
+            raise InputError(f"{self.name} has no config.json, so it is not a transformers checkpoint")
+        try:
+            self.settings = json.loads((self.folder / "config.json").read_bytes())
+            self.model_type = self.settings["model_type"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.name}: config.json is not JSON with a model_type ({error})") from error
+        if self.model_type not in CONFIG_MAPPING:
+            raise InputError(
+                f"{self.name}: transformers does not know model type {self.model_type!r}, "
+                "and quadroute runs no remote code"
+            )
+        try:
+            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        except (ValueError, OSError, StrictDataclassError) as error:
+            raise InputError(f"{self.name}: transformers rejects config.json: {error}") from error
+
+    @property
+    def streams(self) -> bool:
+        """Whether the model can be run one layer at a time."""
+        return self.model_type in FAMILIES and not self.settings.get("quantization_config")
+
+    @property
+    def family(self) -> Family:
+        family = family_of(self.model_type)
+        if not self.streams:
+            raise InputError(
+                f"{self.name} is quantised; start from its 16-bit weights and quantise afterwards"
+            )
+        return family
+
+    @property
+    def num_experts(self) -> int:
+        return self.family.num_experts(self.config)
+
+    @property
+    def top_k(self) -> int:
+        return self.config.num_experts_per_tok
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(
+            (self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        # Given no files, transformers builds an empty tokenizer and raises nothing.
+        if not self.has_tokenizer:
+            raise InputError(f"{self.name} has no tokenizer files")
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except (ValueError, OSError) as error:
+            raise InputError(f"{self.name}: transformers cannot load the tokenizer: {error}") from error
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The type that transformers would load the model in."""
+        return (
+            self.config.dtype or _FLOATS[next(e.dtype for e in self.entries.values() if e.dtype in _FLOATS)]
+        )
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The stock model on the meta device: names and shapes, and no weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(deepcopy(self.config), trust_remote_code=False).eval()
+
+    @property
+    def moe_layers(self) -> list[int]:
+        family = self.family
+        return [
+            i for i, layer in enumerate(self.skeleton.model.layers) if family.moe_block(layer) is not None
+        ]
+
+    @cached_property
+    def _transforms(self) -> tuple[list[Any], list[Any]]:
+        mapping = get_model_conversion_mapping(self.skeleton, add_legacy=False)
+        return (
+            [step for step in mapping if isinstance(step, WeightRenaming)],
+            [step for step in mapping if isinstance(step, WeightConverter)],
+        )
+
+    @cached_property
+    def names(self) -> dict[str, str]:
+        """For each name on disk, the name in memory. Tensors stored one per expert share theirs."""
+        return {key: rename_source_key(key, *self._transforms)[0] for key in self.entries}
+
+    def check_weights(self) -> None:
+        """Refuse weights that are missing, of another size than the config says, or not floating point."""
+        if not self.moe_layers:
+            raise InputError(f"{self.name} is dense: none of its layers has routed experts")
+        sizes: dict[str, int] = {}
+        wanted = dict(self.skeleton.named_parameters())
+        for key, entry in self.entries.items():
+            name = self.names[key]
+            sizes[name] = sizes.get(name, 0) + entry.size
+            if name in wanted and entry.dtype not in _FLOATS:
+                raise InputError(
+                    f"{self.name} is quantised ({key} is {entry.dtype}); start from 16-bit weights"
+                )
+        for name, parameter in wanted.items():
+            if sizes.get(name, 0) != parameter.numel():
+                raise InputError(
+                    f"{self.name} does not match its config: {name} should hold {parameter.numel():,} "
+                    f"numbers, and holds {sizes.get(name, 0):,}"
+                )
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Tensors under their names and layouts in memory. Names that the checkpoint lacks are left out."""
+        wanted = set(names)
+        converters = {pattern: step for step in self._transforms[1] for pattern in step.source_patterns}
+        tensors, pending = {}, {}
+        stored = self.read_stored(key for key, name in self.names.items() if name in wanted)
+        for key in list(stored):
+            name, pattern = rename_source_key(key, *self._transforms)
+            if pattern is None:
+                tensors[name] = stored.pop(key)
+                continue
+            if name not in pending:
+                pending[name] = deepcopy(converters[pattern])
+            pending[name].add_tensor(name, key, pattern, stored.pop(key))
+        for name, converter in pending.items():
+            tensors |= converter.convert(name, model=self.skeleton, config=self.config)
+        return tensors
+
+    def as_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """Undo `read` for one tensor, in the layout that this checkpoint uses."""
+        if name in self.entries:
+            return {name: tensor}
+        return revert_weight_conversion(self.skeleton, {name: tensor})
+
+    def load_whole(self, device: torch.device) -> Any:
+        """The stock model with all its weights."""
+        self.fetch_weights()
+        options = {"use_safetensors": True, "trust_remote_code": False}
+        try:
+            with bars_on_terminal_only():
+                return AutoModelForCausalLM.from_pretrained(self.folder, **options).to(device).eval()
+        except (ImportError, ValueError) as error:
+            raise InputError(f"transformers cannot load {self.name}: {error}") from error

@@ -1,0 +1,72 @@
+"""Calibration text from the model itself, for users who bring none."""
+
+from math import ceil
+
+import psutil
+import torch
+from transformers import GenerationConfig
+
+from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.windows import Window, opening, window_length
+from quadroute.runtime.errors import InputError
+from quadroute.runtime.progress import track
+
+# Decoding is bound by reading the weights, so many short sequences cost far less than a few long ones.
+_LENGTH = 128
+_BATCH = 128
+# Varied, because prose, lists, code and mathematics each have their own experts.
+_FIRST_WORDS = (
+    "The",
+    "In",
+    "A",
+    "I",
+    "We",
+    "How",
+    "What",
+    "Once",
+    "1",
+    "#",
+    "import",
+    "def",
+    "Let",
+    "{",
+    "//",
+    "<",
+)
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def check_fits(checkpoint: Checkpoint, device: torch.device) -> None:
+    weights = sum(entry.size for entry in checkpoint.entries.values()) * checkpoint.dtype.itemsize
+    needed, free = 1.5 * weights, free_memory(device)
+    if needed > free:
+        raise InputError(
+            f"sampling text from {checkpoint.name} needs about {needed / 2**30:.1f} GiB on {device}, and "
+            f"{free / 2**30:.1f} GiB is free; give --text, which needs memory for one layer only"
+        )
+
+
+def sample_windows(
+    checkpoint: Checkpoint, *, budgets: list[int], seed: int, device: torch.device
+) -> list[list[Window]]:
+    """One set of windows for each budget of tokens, sampled at temperature 1."""
+    length = min(_LENGTH, window_length(checkpoint.config, max(budgets)))
+    counts = [ceil(budget / length) for budget in budgets]
+    tokenizer = checkpoint.tokenizer
+    starts = [
+        opening(tokenizer) + tokenizer.encode(word, add_special_tokens=False)[:1] for word in _FIRST_WORDS
+    ]
+    prompts = torch.tensor([starts[i % len(starts)] for i in range(sum(counts))], device=device)
+    model = checkpoint.load_whole(device)
+    # With no end token, a document that ends is followed by another, as in pretraining.
+    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
+    rows = []
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        for batch in track(prompts.tensor_split(ceil(len(prompts) / _BATCH)), "Sampling text"):
+            rows += model.generate(batch, attention_mask=torch.ones_like(batch)).tolist()
+    windows = (Window(ids, [False] + [True] * (len(ids) - 1), source) for source, ids in enumerate(rows))
+    return [[next(windows) for _ in range(count)] for count in counts]

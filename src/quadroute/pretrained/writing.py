@@ -1,0 +1,108 @@
+"""Write a stock checkpoint, a shard for each layer, under the names that its source uses."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from quadroute.pretrained.budget import Budget
+from quadroute.pretrained.checkpoint import Checkpoint, layer_of
+from quadroute.pretrained.families import FAMILIES, Family
+from quadroute.pretrained.mixture import Mixture
+from quadroute.pretrained.storage import COMPANIONS, INDEX, TEMPLATES
+from quadroute.pretrained.workspace import Tensors, save_tensors
+from quadroute.runtime.progress import track
+
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+
+
+@dataclass(frozen=True)
+class LayerEdit:
+    """The experts that a layer keeps, in order, and the mixture of them if any of its weights changed."""
+
+    kept: Tensor
+    mixture: Mixture | None = None
+
+
+def write_checkpoint(
+    source: Checkpoint, budget: Budget, edit: Callable[[int], LayerEdit | None], folder: Path
+) -> None:
+    """Every tensor of the source is carried over, whether or not transformers or we know it."""
+    shards = defaultdict(list)
+    for key, name in source.names.items():
+        shards[layer_of(name)].append(key)
+    weight_map, total_size = {}, 0
+    for number, (index, keys) in enumerate(track(shards.items(), "Writing"), start=1):
+        tensors = source.read_stored(keys)
+        if index is not None and (change := edit(index)) is not None:
+            tensors = _keep_experts(source, tensors, change.kept.cpu())
+            if change.mixture is not None:
+                _overlay(source, tensors, _fitted_tensors(source.family, index, change.mixture))
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_tensors(tensors, folder / file)
+        weight_map |= dict.fromkeys(tensors, file)
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    _copy_companions(source.folder, folder)
+    _write_json({"metadata": {"total_size": total_size}, "weight_map": weight_map}, folder / INDEX)
+    _write_json(_settings(source, budget), folder / "config.json")
+
+
+def _keep_experts(source: Checkpoint, tensors: Tensors, kept: Tensor) -> Tensors:
+    """Renumber what is stored one tensor per expert, and slice what is stored as one for all."""
+    places = {str(expert): str(place) for place, expert in enumerate(kept.tolist())}
+    routed = re.compile(rf"\.{source.family.block}\.(experts|{source.family.router})\.")
+    smaller = {}
+    for key, tensor in tensors.items():
+        if number := _EXPERT_NUMBER.search(key):
+            if number[0] in places:
+                smaller[_EXPERT_NUMBER.sub(places[number[0]], key)] = tensor
+        elif routed.search(source.names[key]) and tensor.shape[:1] == (source.num_experts,):
+            smaller[key] = tensor[kept]
+        else:
+            smaller[key] = tensor
+    return smaller
+
+
+def _fitted_tensors(family: Family, index: int, mixture: Mixture) -> Tensors:
+    tensors = {
+        f"{family.router}.weight": mixture.gate.weight,
+        f"{family.router}.{family.bias}": mixture.gate.bias,
+        "experts.down_proj": mixture.down.mT if family.transposed else mixture.down,
+        "experts.down_proj_bias": mixture.down_bias,
+    }
+    prefix = f"model.layers.{index}.{family.block}"
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _overlay(source: Checkpoint, tensors: Tensors, fitted: Tensors) -> None:
+    for name, tensor in fitted.items():
+        for key, part in source.as_stored(name, tensor).items():
+            tensors[key].copy_(part)
+
+
+def _settings(source: Checkpoint, budget: Budget) -> dict[str, object]:
+    """The source's own JSON with new counts, so that whatever read that one can read this."""
+    count_keys = {family.count_key for family in FAMILIES.values()} & source.settings.keys()
+    top_k_keys = {"experts_per_token"} & source.settings.keys() | {"num_experts_per_tok"}
+    # The remote code that `auto_map` names is not copied.
+    settings = {key: value for key, value in source.settings.items() if key != "auto_map"}
+    settings |= dict.fromkeys(count_keys or [source.family.count_key], budget.experts)
+    return settings | dict.fromkeys(top_k_keys, budget.top_k)
+
+
+def _copy_companions(source: Path, folder: Path) -> None:
+    for pattern in (*COMPANIONS, f"{TEMPLATES}/*.jinja"):
+        for path in source.glob(pattern):
+            if path.is_file() and not path.name.endswith(".index.json"):
+                target = folder / path.relative_to(source)
+                target.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, target)
+
+
+def _write_json(content: object, path: Path) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")

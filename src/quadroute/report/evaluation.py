@@ -1,0 +1,74 @@
+"""The result of `evaluate`, as a table and a page."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.axes import Axes
+
+from quadroute.pretrained.quality import Estimate, Quality
+from quadroute.report.page import Page, Section
+from quadroute.report.picture import picture
+from quadroute.report.table import Table, cell
+
+_MEASURES = (
+    ("KL divergence", "kl", ".4f"),
+    ("top-1 agreement", "top1_agreement", ".1%"),
+    ("original perplexity", "original_perplexity", ".2f"),
+    ("perplexity", "perplexity", ".2f"),
+    ("damage", "damage", ".4f"),
+)
+_MOST_BARS = 30
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    original: str
+    candidate: str
+    folder: Path
+    files: dict[str, Quality]
+
+
+def quality_table(texts: Mapping[str, Quality]) -> Table:
+    rows = []
+    for text, quality in texts.items():
+        labels = [text, f"{quality.tokens:,} tokens", f"{quality.documents:,} documents", "", ""]
+        for label, (measure, field, style) in zip(labels, _MEASURES, strict=True):
+            estimate: Estimate = getattr(quality, field)
+            interval = f"{cell(estimate.low, style)} to {cell(estimate.high, style)}"
+            rows.append(
+                [label, measure, cell(estimate.value, style), "-" if estimate.low is None else interval]
+            )
+    caption = "KL is in nats a token, and damage is the rise in log perplexity. Lower is better for both."
+    return Table(["text", "measure", "value", "95% interval"], rows, caption, labels=2)
+
+
+def describe_quality(quality: Quality) -> str:
+    return (
+        f"perplexity goes from {quality.original_perplexity.value:.2f} to {quality.perplexity.value:.2f}, "
+        f"and the two models pick the same next token {quality.top1_agreement.value:.1%} of the time"
+    )
+
+
+def evaluation_page(result: Evaluation) -> Page:
+    worst = sorted(result.files, key=lambda name: result.files[name].kl.value)[-_MOST_BARS:]
+
+    def draw(axes: Axes) -> None:
+        for row, name in enumerate(worst):
+            kl = result.files[name].kl
+            axes.barh(row, kl.value, color="C0")
+            if kl.low is not None and kl.high is not None:
+                axes.plot([kl.low, kl.high], [row, row], color="black")
+        axes.set_yticks(range(len(worst)), [ascii(Path(name).name[-24:])[1:-1] for name in worst])
+        axes.set_xlabel("KL divergence from the original (nats a token)")
+
+    method = (
+        "Both models see the same tokens. In a conversation only the assistant's tokens count. "
+        "Intervals come from resampling whole passages or conversations."
+    )
+    chart = picture("KL divergence by file, with 95% intervals.", draw, size=(4.4, 1.2 + 0.25 * len(worst)))
+    return Page(
+        f"{result.candidate} against {result.original}",
+        [f"They differ most on {worst[-1]}, where {describe_quality(result.files[worst[-1]])}."],
+        [Section("Quality by file", [method, quality_table(result.files), chart])],
+    )

@@ -1,0 +1,151 @@
+"""The result of `shrink`, as tables and a page."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from quadroute.pretrained.shrinking import Outcome
+from quadroute.pretrained.sizes import GIB, Needs, Size
+from quadroute.report.evaluation import describe_quality, quality_table
+from quadroute.report.inspection import numbers
+from quadroute.report.page import Page, Section
+from quadroute.report.picture import Picture, picture
+from quadroute.report.table import Table, cell
+
+_STAGES = {
+    "selection": "choose experts, set top-k",
+    "weights": "fit expert weights",
+    "router": "fit router rows",
+    "refit": "refit down projections",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shrunk:
+    """A dry run has no `tokens` and no `outcome`."""
+
+    model: str
+    folder: Path | None
+    original: Size
+    shrunk: Size
+    needs: Needs
+    settings: dict[str, Any]
+    device: str
+    tokens: dict[str, int] | None = None
+    outcome: Outcome | None = None
+
+
+def size_table(result: Shrunk) -> Table:
+    sizes = (result.original, result.shrunk)
+    rows = [
+        ["experts a layer", *(str(size.experts) for size in sizes)],
+        ["experts a token", *(str(size.top_k) for size in sizes)],
+        ["parameters", *(f"{size.parameters:,}" for size in sizes)],
+        ["active parameters", *(f"{size.active_parameters:,}" for size in sizes)],
+        *(
+            [f"GiB at {bits} bits", *(cell(s.parameters * bits / 8 / GIB) for s in sizes)]
+            for bits in (16, 8, 4)
+        ),
+    ]
+    if result.outcome is None:
+        needs = f"{result.needs.disk / GIB:.1f} GiB of disk and {result.needs.memory / GIB:.1f} GiB of memory"
+        return Table(["", "original", "shrunk"], rows, f"The run would need about {needs}.")
+    speeds = (result.outcome.original_speed, result.outcome.speed)
+    rows.append(["prompt tokens a second", *(cell(speed.prompt, ",.0f") for speed in speeds)])
+    rows.append(["decoded tokens a second", *(cell(speed.decode, ",.1f") for speed in speeds)])
+    return Table(["", "original", "shrunk"], rows, f"Speeds are of transformers' layers on {result.device}.")
+
+
+def stage_table(outcome: Outcome) -> Table:
+    rows, best = [], None
+    for stage in outcome.stages:
+        change = cell(stage.kl / best - 1, "+.1%") if best else "-"
+        rows.append([_STAGES[stage.name], cell(stage.kl, ".4f"), change, "yes" if stage.kept else "no"])
+        best = stage.kl if stage.kept else best
+    caption = "A stage is kept only if it lowers KL divergence from the original on held-out text."
+    return Table(["stage", "held-out KL", "change", "kept"], rows, caption)
+
+
+def outcome_tables(outcome: Outcome) -> list[Table]:
+    return [
+        *([stage_table(outcome)] if outcome.stages else []),
+        quality_table({"test text": outcome.quality}),
+    ]
+
+
+def notes(result: Shrunk) -> list[str]:
+    """What a user should know before serving the checkpoint."""
+    found, experts = [], result.shrunk.experts
+    if experts != result.original.experts and experts & (experts - 1):
+        found.append(
+            f"{experts} experts is not a power of two. transformers and llama.cpp take any count, but some "
+            "fused serving kernels do not; try your server before you remove the original."
+        )
+    if result.outcome is None or result.tokens is None:
+        return found
+    if result.tokens["calibration"] < 0.9 * result.settings["tokens"]:
+        found.append(
+            f"The text gave only {result.tokens['calibration']:,} of the {result.settings['tokens']:,} "
+            "calibration tokens asked for; more text gives a better model."
+        )
+    if unreached := sum(len(layer.unreached) for layer in result.outcome.layers):
+        found.append(
+            f"No calibration token reached {unreached} of the original's experts; the report lists them."
+        )
+    if violations := [layer.rank_violation for layer in result.outcome.layers if layer.rank_violation]:
+        before, after = map(mean, zip(*violations, strict=True))
+        found.append(
+            f"Over {result.settings['ranks']} ranks, reordering takes the busiest rank from {before:.1%} to "
+            f"{after:.1%} above the mean, in the average layer."
+        )
+    return found
+
+
+def shrink_page(result: Shrunk) -> Page:
+    outcome, original, shrunk = result.outcome, result.original, result.shrunk
+    assert outcome is not None and result.tokens is not None
+    verdict = [
+        f"With {shrunk.experts} of {original.experts} experts and top-{shrunk.top_k}, the model has "
+        f"{shrunk.parameters / original.parameters:.0%} of its parameters and "
+        f"{shrunk.active_parameters / original.active_parameters:.0%} of its active parameters.",
+        f"On text that chose nothing, {describe_quality(outcome.quality)}.",
+        *notes(result),
+    ]
+    text = (
+        "Fitted on {calibration:,} tokens of text and {random:,} supplementary ones, judged on {held_out:,} "
+        "more, and tested on another {test:,}. To test on other kinds of text, use `quadroute evaluate`."
+    ).format(**result.tokens)
+    sections = [
+        Section("Size and speed", [size_table(result)]),
+        Section("Quality", [text, *outcome_tables(outcome)]),
+        Section(
+            "Layers", [*([_error_picture(outcome)] if outcome.stages else []), _layer_table(result, outcome)]
+        ),
+    ]
+    return Page(f"{result.model}, shrunk", verdict, sections)
+
+
+def _error_picture(outcome: Outcome) -> Picture:
+    def draw(axes: Axes) -> None:
+        indices = [layer.index for layer in outcome.layers]
+        for stage in outcome.layers[0].errors:
+            axes.plot(indices, [layer.errors[stage] for layer in outcome.layers], ".-", label=_STAGES[stage])
+        axes.set(xlabel="layer", ylabel="relative squared error", ylim=(0, None))
+        axes.locator_params(axis="x", integer=True)
+        axes.legend()
+
+    return picture("Each layer's own error on the original's inputs, before the refit.", draw)
+
+
+def _layer_table(result: Shrunk, outcome: Outcome) -> Table:
+    everyone = set(range(result.original.experts))
+    rows = [
+        [str(layer.index), numbers(sorted(everyone - set(layer.kept))), numbers(layer.unreached)]
+        for layer in outcome.layers
+    ]
+    return Table(
+        ["layer", "removed", "never reached"], rows, "Experts have the original's numbers.", labels=3
+    )

@@ -1,0 +1,33 @@
+from functools import cache
+
+import pytest
+
+from quadroute.pretrained.batches import Batches
+from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.stream import Stream
+from tests.pretrained.tiny import prose, random_windows, save, tiny_model
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a family's tiny model. Tests share it, so they must not change it."""
+    return cache(lambda family: save(tiny_model(family), tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "prose.txt"
+    path.write_text(prose(40_000))
+    return path
+
+
+@pytest.fixture
+def last_layer(saved, device):
+    """A family's last layer, with `rest` and `inputs` for 512 random tokens."""
+
+    def build(family):
+        stream = Stream(Checkpoint(saved(family)), device)
+        batches, layer = Batches.of(random_windows(*[64] * 8), device), stream.layer(2)
+        return layer, *layer.split(stream.embed(batches.ids), batches)
+
+    return build
