@@ -1,0 +1,44 @@
+"""Build every Triton kernel for GPUs that need not be present: `python -m tests.triton_compile 80 90`.
+
+The launches are the real ones, with each kernel's run replaced by its compilation.
+"""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from quadroute.latin import seats_triton
+from quadroute.layer import rows_triton
+
+
+def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):
+    values = dict(zip(kernel.arg_names, args, strict=False)) | named
+    fixed = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
+    signature = {name: "constexpr" if name in fixed else mangle_type(values[name]) for name in kernel.arg_names}
+    for capability in map(int, sys.argv[1:]):
+        target = GPUTarget("cuda", capability, 32)
+        if triton.compile(ASTSource(kernel, signature, fixed), target, {"num_warps": num_warps}).asm["cubin"]:
+            print(f"{kernel.__name__}:sm_{capability}")
+
+
+def launch_seats():
+    scores, candidates = torch.zeros(64, 3), torch.zeros(64, 3, dtype=torch.int32)
+    seats_triton.seat(scores, candidates, None, None, 2, 2, 8, 1100, 512, 512)
+    seats_triton.seat(scores, candidates, torch.arange(64), torch.tensor(9), 2, 1, 64, 1100, 512, 512)
+
+
+def launch_rows():
+    x, weights = torch.zeros(8, 64, dtype=torch.bfloat16), torch.zeros(8, 1)
+    slots, places, _ = rows_triton.number_rows(torch.zeros(8, 1, dtype=torch.int64), 8, 0)
+    rows_triton.sum_rows(rows_triton.gather_rows(x, slots, places), places)
+    rows_triton.activate_backward(rows_triton.activate(x, weights, slots, True), x, weights, slots, True)
+
+
+if __name__ == "__main__":
+    JITFunction.run = compile_only
+    launch_seats()
+    launch_rows()
