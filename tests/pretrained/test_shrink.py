@@ -48,7 +48,7 @@ def test_the_reloaded_checkpoint_is_the_model_that_was_evaluated(
     result = qr.shrink(source, text, out=out, ranks=2, device=device, **SMALLER)
 
     model, stages = load(out, device), result.outcome.stages
-    texts = gather_texts(Checkpoint(source), [text], tokens=2048, random_share=0, seed=0, device=device)
+    texts = gather_texts(Checkpoint(source), [text], tokens=2048, random_share=0.2, seed=0, device=device)
     last_kept = max(index for index, stage in enumerate(stages) if stage.kept)
     torch.testing.assert_close(stock_logits(model, texts.held_out), judged[last_kept], atol=1e-4, rtol=0)
     torch.testing.assert_close(stock_logits(model, texts.test), judged[-1], atol=1e-4, rtol=0)

@@ -17,7 +17,7 @@ def streamed_logits(folder, windows, device):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_streaming_gives_the_stock_logits_on_ragged_windows(saved, family, device):
-    windows = random_windows(20, 64, 60, 2)
+    windows = random_windows(20, 1, 64, 60, 2, 1)
     expected = stock_logits(load(saved(family), device), windows)
     torch.testing.assert_close(streamed_logits(saved(family), windows, device), expected, atol=1e-4, rtol=0)
 

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from quadroute.pretrained.supplement import supplement
+from quadroute.pretrained.batches import Batches
+from quadroute.pretrained.supplement import first_tokens, supplement
 from quadroute.pretrained.windows import draw
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import Document, read_documents
@@ -84,3 +85,10 @@ def test_the_supplement_brings_unseen_tokens_and_the_chat_template(text):
     assert len(set(plain.ids) - {token for window in windows for token in window.ids}) > 40
     assert "<assistant>" in tokenizer.decode(conversation.ids)
     assert not any(plain.scored + conversation.scored)
+
+
+def test_first_tokens_take_no_padding_and_count_in_early_layers_only(text):
+    [windows] = drawn(read_documents(text), [512])
+    batches = Batches.of(first_tokens(windows, tiny_tokenizer(), count=10, seed=0) + windows, "cpu")
+    assert len(batches.ids) == 522
+    assert batches.fitted_on(1, 4).all() and batches.fitted_on(2, 4).equal(batches.from_text)

@@ -113,7 +113,9 @@ def stock_logits(model, windows):
     """At the positions that predict a scored token, longest window first, as `Batches` lays them out."""
     return torch.cat(
         [
-            model(torch.tensor([window.ids], device=model.device)).logits[0, :-1][window.scored[1:]].float()
+            model(torch.tensor([window.ids], device=model.device))
+            .logits[0, :-1][torch.tensor(window.scored)[1:]]
+            .float()
             for window in sorted(windows, key=lambda window: -len(window.ids))
         ]
     )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show
+from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show, use_huge_pages
 from quadroute.cli.options import Device, Out
 from quadroute.pretrained.defaults import EVALUATE_TOKENS
 
@@ -20,6 +20,7 @@ def command(
     out: Out = None,
 ) -> None:
     """Compare two checkpoints' predictions on the same text."""
+    use_huge_pages()
     from quadroute.commands.evaluate import evaluate
     from quadroute.report.evaluation import quality_table
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show
+from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show, use_huge_pages
 from quadroute.cli.options import Device, Out
 from quadroute.pretrained.defaults import INSPECT_TOKENS
 
@@ -23,6 +23,7 @@ def command(
 
     With no --text, it routes text sampled from the model.
     """
+    use_huge_pages()
     from quadroute.commands.inspect import inspect
     from quadroute.report.inspection import budget_table, layer_table
 

@@ -22,12 +22,18 @@ def all_text(text: list[Path] | None, more: list[Path] | None) -> list[Path]:
     return [*(text or []), *(more or [])]
 
 
+def use_huge_pages() -> None:
+    """Call before torch is imported. Streaming allocates each layer anew, and page faults add up."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
 def show(tables: Sequence[Any], notes: Sequence[str], folder: Path | None) -> None:
     """Print a command's result, from the first process only."""
     from quadroute.report.table import print_table
+    from quadroute.runtime.processes import leads
     from quadroute.runtime.progress import printable
 
-    if os.environ.get("RANK", "0") != "0":
+    if not leads():
         return
     for table in tables:
         print_table(table)

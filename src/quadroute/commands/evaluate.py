@@ -5,12 +5,12 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import save_report, vacant_folder
-from quadroute.pretrained import ranks as processes
 from quadroute.pretrained.calibration import MAX_TOKENS, MIN_TOKENS
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.defaults import EVALUATE_TOKENS
 from quadroute.pretrained.evaluation import evaluate_files
 from quadroute.report.evaluation import Evaluation, evaluation_page
+from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_range
 from quadroute.text.documents import Paths, find_files
@@ -28,6 +28,8 @@ def evaluate(
 ) -> Evaluation:
     """KL divergence, top-1 agreement and perplexity on about `tokens` tokens of each file, with intervals."""
     device, files, folder = pick_device(device), find_files(text), vacant_folder(out, "evaluate")
+    # A folder of source code often holds empty files.
+    files = [path for path in files if path.stat().st_size] or files
     if not files:
         raise InputError("give --text, the files to compare the two models on")
     check_range("tokens", tokens, MIN_TOKENS, MAX_TOKENS)

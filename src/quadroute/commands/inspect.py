@@ -5,7 +5,6 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import save_report, vacant_folder
-from quadroute.pretrained import ranks as processes
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.calibration import MAX_TOKENS, count_tokens, fewest_tokens, gather_windows
 from quadroute.pretrained.checkpoint import Checkpoint
@@ -15,6 +14,7 @@ from quadroute.pretrained.placement import check_ranks
 from quadroute.pretrained.sampling import check_fits
 from quadroute.pretrained.stream import Stream
 from quadroute.report.inspection import Inspection, inspection_page
+from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import check_range
 from quadroute.text.documents import Paths, find_files

@@ -5,9 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
-from quadroute.pretrained import ranks
 from quadroute.report.page import Page, write_page
 from quadroute.report.results import write_results
+from quadroute.runtime import processes
 from quadroute.runtime.output import check_vacant, numbered_folder
 
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ def vacant_folder(out: str | PathLike[str] | None, command: str) -> Path:
 
 
 def save_report(folder: Path, command: str, result: Result, page: Callable[[Result], Page]) -> None:
-    if ranks.rank() == 0:
+    if processes.leads():
         # Another run may have taken the folder while this one worked.
         check_vacant(folder)
         folder.mkdir(parents=True, exist_ok=True)

@@ -8,9 +8,8 @@ from pathlib import Path
 import torch
 
 from quadroute import __version__
-from quadroute.pretrained import ranks as processes
 from quadroute.pretrained.budget import Budget, resolve_budget
-from quadroute.pretrained.calibration import MAX_TOKENS, Texts, fewest_tokens, gather_texts
+from quadroute.pretrained.calibration import FIRST_SHARE, MAX_TOKENS, Texts, fewest_tokens, gather_texts
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 from quadroute.pretrained.sampling import check_fits
@@ -21,6 +20,7 @@ from quadroute.pretrained.workspace import folder_for, open_workspace
 from quadroute.report.page import write_page
 from quadroute.report.results import write_results
 from quadroute.report.shrinking import Shrunk, shrink_page
+from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_range
 from quadroute.runtime.output import check_vacant
@@ -61,7 +61,7 @@ def shrink(
         folder=None if out is None else Path(out),
         original=size_of(source, Budget(source.num_experts, source.top_k)),
         shrunk=size_of(source, budget),
-        needs=needs_of(source, budget, round(tokens * (1 + random_share))),
+        needs=needs_of(source, budget, round(tokens * (1 + random_share + FIRST_SHARE))),
         settings={
             "text": files,
             "ranks": ranks,
@@ -79,6 +79,7 @@ def shrink(
 
 def _check_out(out: Path, model: Path) -> None:
     check_vacant(out)
+    # The work is done beside `out`, so its parent must be writable too.
     check_vacant(folder_for(out).parent / f".{out.resolve().name}.unused")
     if model.is_dir() and out.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{out} is inside the source model's folder; choose another --out")
@@ -110,7 +111,7 @@ def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.devic
         "version": __version__,
     }
     with open_workspace(result.folder, job, device) as workspace:
-        leads = processes.rank() == 0
+        leads = processes.leads()
         texts = Texts.unpacked(workspace.step("texts", lambda: (texts or gather()).packed() if leads else {}))
         folder = workspace.folder / "checkpoint"
         outcome = shrink_checkpoint(
@@ -118,7 +119,7 @@ def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.devic
         )
         finished = replace(result, tokens=texts.counts(), outcome=outcome)
         # Every process must have finished reading the checkpoint before it moves.
-        processes.gathered(None)
+        processes.wait_for_all()
         if leads:
             write_results(folder / "results.json", "shrink", finished)
             write_page(folder / "report.html", shrink_page(finished))

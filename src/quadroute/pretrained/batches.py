@@ -27,7 +27,7 @@ class Batches:
     def of(cls, windows: Sequence[Window], device: torch.device) -> "Batches":
         ids, real, predicts, sources, lengths = [], [], [], [], []
         for window in sorted(windows, key=lambda window: -len(window.ids)):
-            padding = -len(window.ids) % _LENGTH_STEP
+            padding = -len(window.ids) % _LENGTH_STEP if len(window.ids) > 1 else 0
             lengths.append(len(window.ids) + padding)
             ids += window.ids + [0] * padding
             real += [True] * len(window.ids) + [False] * padding
@@ -54,3 +54,14 @@ class Batches:
     def from_text(self) -> Tensor:
         """True on real tokens, but for those of the supplement."""
         return self.real & (self.sources != SUPPLEMENT)
+
+    def fitted_on(self, index: int, layers: int) -> Tensor:
+        """True on the tokens that a layer is fitted on.
+
+        Windows of one token are there to protect attention sinks, which form early. Later they would only
+        distort the fit, so they count in the first half of the layers.
+        """
+        fitted = self.real.clone()
+        if 2 * index >= layers:
+            fitted[len(fitted) - self.lengths.count(1) :] = False
+        return fitted

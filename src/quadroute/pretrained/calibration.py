@@ -8,17 +8,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.sampling import sample_windows
-from quadroute.pretrained.supplement import supplement
+from quadroute.pretrained.supplement import first_tokens, supplement
 from quadroute.pretrained.windows import SUPPLEMENT, Window, draw, window_length
+from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import read_documents
 
 MIN_TOKENS = 128
 MAX_TOKENS = 1 << 22
+FIRST_SHARE = 1 / 16  # windows of one token, for each token of text
 _MIN_TOKENS_PER_EXPERT = 16
 _HELD_OUT_TOKENS = 4096
 _OVERLAP_TOKENS = 12288
@@ -87,17 +88,19 @@ def gather_texts(
     text, held_out, test = gather_windows(checkpoint, files, budgets=budgets, seed=seed, device=device)
     length = window_length(checkpoint.config, tokens)
     count = ceil(random_share * count_tokens(text) / length)
-    return Texts(
-        text + supplement(text, checkpoint.tokenizer, count=count, length=length, seed=seed), held_out, test
+    windows = text + supplement(text, checkpoint.tokenizer, count=count, length=length, seed=seed)
+    windows += first_tokens(
+        windows, checkpoint.tokenizer, count=int(FIRST_SHARE * count_tokens(text)), seed=seed
     )
+    return Texts(windows, held_out, test)
 
 
-def overlap_positions(batches: Batches) -> Tensor:
-    """A sample of this process's real positions: choices among experts need fewer tokens than a refit does.
+def overlap_positions(batches: Batches, eligible: Tensor) -> Tensor:
+    """A sample of the `eligible` positions: choices among experts need fewer tokens than a refit does.
 
     Supplementary tokens are twice as likely to be drawn, being the only evidence for some experts.
     """
-    odds = (batches.real * (1.0 + (batches.sources == SUPPLEMENT))).cpu()
-    count = min(_OVERLAP_TOKENS // ranks.world_size(), int(batches.real.sum()))
+    odds = (eligible * (1.0 + (batches.sources == SUPPLEMENT))).cpu()
+    count = min(_OVERLAP_TOKENS // processes.world_size(), int(eligible.sum()))
     drawn = torch.multinomial(odds, count, generator=torch.Generator().manual_seed(0))
     return drawn.sort().values.to(batches.ids.device)

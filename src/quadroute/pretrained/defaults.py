@@ -1,6 +1,6 @@
 """Defaults that the command line shows, in a module that imports nothing."""
 
-SHRINK_TOKENS = 49152
+SHRINK_TOKENS = 40960
 RANDOM_SHARE = 0.2
 INSPECT_TOKENS = 8192
 EVALUATE_TOKENS = 16384

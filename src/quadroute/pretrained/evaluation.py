@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.quality import Quality, document_totals, summarise
 from quadroute.pretrained.stream import HEAD_TOKENS, Stream
 from quadroute.pretrained.windows import draw
+from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import announce, track
 from quadroute.text.documents import read_documents
@@ -37,7 +37,7 @@ def evaluate_files(
         )
         if not windows:
             raise InputError(f"{path} has no token to score; a conversation needs an assistant's turn")
-        samples[str(path)] = Batches.of(ranks.my_share(windows), device)
+        samples[str(path)] = Batches.of(processes.my_share(windows), device)
     first, second = predictor(original, device), predictor(candidate, device)
     results = {}
     for name, batches in samples.items():

@@ -53,7 +53,7 @@ class Gate:
 
     def preference(self, logits: Tensor) -> Tensor:
         """What experts are ranked by, before groups have their say."""
-        if not self.sigmoid:
+        if not self.sigmoid or self.bias is None:
             return logits
         return (logits.sigmoid() + self.bias).masked_fill(logits.isneginf(), -torch.inf)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.budget import expert_counts
 from quadroute.pretrained.calibration import overlap_positions
@@ -14,6 +13,7 @@ from quadroute.pretrained.overlap import Overlap, candidates_needed, measure_ove
 from quadroute.pretrained.placement import even_order, max_violation, rank_loads
 from quadroute.pretrained.selection import dwindle, rerouted_error
 from quadroute.pretrained.stream import Stream
+from quadroute.runtime import processes
 from quadroute.runtime.progress import track
 
 _PAIRS = 5
@@ -47,7 +47,7 @@ class LayerProfile:
 @torch.no_grad()
 def profile_layers(stream: Stream, batches: Batches, parallel_ranks: int | None) -> list[LayerProfile]:
     counts = expert_counts(stream.checkpoint, stream.checkpoint.top_k)
-    positions = overlap_positions(batches)
+    positions = overlap_positions(batches, batches.real)
     hidden, profiles = stream.embed(batches.ids), []
     for index in track(range(len(stream)), "Inspecting"):
         layer = stream.layer(index)
@@ -58,7 +58,7 @@ def profile_layers(stream: Stream, batches: Batches, parallel_ranks: int | None)
         rest, inputs = layer.split(hidden, batches)
         candidates = candidates_needed(gate, max(gate.num_experts // 2, 1), gate.top_k)
         overlap = measure_overlap(layer, rest[positions], inputs[positions], candidates)
-        load = ranks.summed(gate.load(inputs[batches.real]))
+        load = processes.summed(gate.load(inputs[batches.real]))
         profiles.append(_profile(index, gate, overlap, load.cpu(), counts, parallel_ranks))
         hidden = layer.finish(rest, inputs)
     return profiles
@@ -99,6 +99,6 @@ def _similarity(overlap: Overlap) -> Tensor:
 
 
 def _closest_pairs(similarity: Tensor) -> list[Pair]:
-    first, second = torch.triu_indices(*similarity.shape, offset=1)
+    first, second = torch.triu_indices(len(similarity), len(similarity), offset=1)
     best = similarity[first, second].argsort(descending=True)[:_PAIRS]
     return [Pair(int(first[i]), int(second[i]), float(similarity[first[i], second[i]])) for i in best]

@@ -51,7 +51,7 @@ class Mixture:
     def keep(self, experts: Tensor, top_k: int) -> "Mixture":
         """The same mixture with only `experts`, in that order."""
         names = [name for name in ("up", "down", "up_bias", "down_bias") if getattr(self, name) is not None]
-        tensors = {name: getattr(self, name)[experts] for name in names}
+        tensors = {name: getattr(self, name).index_select(0, experts.to(self.up.device)) for name in names}
         return replace(self, gate=self.gate.keep(experts, top_k), **tensors)
 
     def scaled(self, scales: Tensor) -> "Mixture":

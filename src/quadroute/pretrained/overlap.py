@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.gate import Gate
 from quadroute.pretrained.stream import Layer
+from quadroute.runtime import processes
 
 _MOST_CANDIDATES = 48
 _OUTPUT_NUMBERS = 1 << 25
@@ -59,7 +59,7 @@ class Overlap:
         return ((weights @ gram - 2 * toward[:, None]) * weights).sum(-1) + self.energy[:, None]
 
     def error(self, experts: Tensor, weights: Tensor) -> float:
-        return max(float(ranks.summed(self.errors(experts, weights[:, None]).sum())), 0.0)
+        return max(float(processes.summed(self.errors(experts, weights[:, None]).sum())), 0.0)
 
 
 def measure_overlap(layer: Layer, rest: Tensor, inputs: Tensor, candidates: int) -> Overlap:
@@ -82,7 +82,7 @@ def measure_overlap(layer: Layer, rest: Tensor, inputs: Tensor, candidates: int)
         sizes[rows] = squared_norms(rest[rows] + layer.gain * routed)
     gram[:, -1, -1] = gram.diagonal(dim1=1, dim2=2)[:, :-1].median(-1).values
     # The next layer normalises its input, so it is relative error that travels on.
-    tokens = sum(ranks.gathered(len(inputs)))
+    tokens = sum(processes.gathered(len(inputs)))
     gram *= torch.where(sizes > 0, layer.gain**2 / (tokens * sizes), 0)[:, None, None]
 
     places = torch.arange(candidates, device=inputs.device).expand_as(experts)
@@ -97,4 +97,4 @@ def sum_by_pair(values: Tensor, experts: Tensor, num_experts: int) -> Tensor:
     cells = experts[:, :, None] * num_experts + experts[:, None]
     total = values.new_zeros(num_experts**2, dtype=torch.float64)
     total.index_put_((cells.flatten(),), values.flatten().double(), accumulate=True)
-    return ranks.summed(total).view(num_experts, num_experts)
+    return processes.summed(total).view(num_experts, num_experts)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.budget import Budget
 from quadroute.pretrained.calibration import overlap_positions
@@ -19,6 +18,7 @@ from quadroute.pretrained.reweighting import Routes, fit_rows, fit_scales
 from quadroute.pretrained.selection import busiest, choose_experts
 from quadroute.pretrained.stream import Layer, Stream
 from quadroute.pretrained.workspace import Tensors, Workspace
+from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import track
 
@@ -57,17 +57,17 @@ class Passes:
 
     def survey(self) -> None:
         """Run the original, keep its hidden states, and plan each layer from its overlap."""
-        positions = overlap_positions(self.batches)
 
         def step(index: int, hidden: Tensor) -> Tensor:
             layer = self.stream.layer(index)
             if layer.mixture is None:
                 return layer(hidden, self.batches)
             rest, inputs = layer.split(hidden, self.batches)
-            load = ranks.summed(layer.mixture.gate.load(inputs[self.batches.real]))
+            load = processes.summed(layer.mixture.gate.load(inputs[self.batches.real]))
+            positions = overlap_positions(self.batches, self.batches.fitted_on(index, len(self.stream)))
             sample = rest[positions], inputs[positions]
             output = layer.finish(rest, inputs)
-            if not ranks.summed(squared_norms(output).sum()).isfinite():
+            if not processes.summed(squared_norms(output).sum()).isfinite():
                 raise InputError(f"layer {index} of {self.stream.checkpoint.name} gives NaN or infinity")
             plan = self._plan_layer(layer, layer.mixture, *sample)
             if index == self.stream.checkpoint.moe_layers[-1]:
@@ -112,7 +112,7 @@ class Passes:
             if last.bias is not None:
                 gate = replace(gate, bias=stored.get(bias, 0 * last.bias).to(last.bias))
             plan[f"extra-{index}"] = busiest(
-                ranks.summed(gate.load(inputs)), gate.groups, self.budget.experts
+                processes.summed(gate.load(inputs)), gate.groups, self.budget.experts
             )
         return plan
 
@@ -124,7 +124,8 @@ class Passes:
             if layer.mixture is None:
                 return layer(hidden, self.batches)
             target = self.workspace.get(f"original-{index}-{{rank}}")["hidden"]
-            down, output = refit_layer(layer, *layer.split(hidden, self.batches), target, self.batches.real)
+            fitted = self.batches.fitted_on(index, len(self.stream))
+            down, output = refit_layer(layer, *layer.split(hidden, self.batches), target, fitted)
             self.workspace.put(f"down-{index}", {"down": down})
             return output
 
@@ -153,6 +154,6 @@ class Passes:
                 hidden = layer(hidden, self.batches)
                 continue
             rest, inputs = layer.split(hidden, self.batches)
-            loads[str(index)] = ranks.summed(layer.mixture.gate.load(inputs[self.batches.from_text]))
+            loads[str(index)] = processes.summed(layer.mixture.gate.load(inputs[self.batches.from_text]))
             hidden = layer.finish(rest, inputs)
         return loads

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.batches import Batches
+from quadroute.runtime import processes
 
 _RESAMPLES = 2000
 _TOKENS, _KL, _AGREEMENT, _ORIGINAL_LOSS, _LOSS = range(5)
@@ -47,7 +47,7 @@ def document_totals(original: Iterable[Tensor], candidate: Iterable[Tensor], bat
         scores[rows, _LOSS] = -given.gather(1, labels[rows, None])[:, 0]
         scores[rows, _KL] = -given.sub_(expected).mul_(expected.exp_()).sum(-1)
     sources, every = zip(
-        *ranks.gathered((batches.sources[batches.predicts].cpu(), scores.cpu())), strict=True
+        *processes.gathered((batches.sources[batches.predicts].cpu(), scores.cpu())), strict=True
     )
     documents, index = torch.cat(sources).unique(return_inverse=True)
     return torch.zeros(len(documents), 5, dtype=torch.float64).index_add_(0, index, torch.cat(every).double())

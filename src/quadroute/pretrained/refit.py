@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.mixture import Mixture, by_expert
 from quadroute.pretrained.overlap import product_dtype, squared_norms
 from quadroute.pretrained.stream import Layer
 from quadroute.qp.cg import conjugate_gradient
+from quadroute.runtime import processes
 
 # The ridge, as a multiple of the Gram diagonal, is this over the tokens that an expert has for each neuron.
 _RIDGE_TOKENS = 20
@@ -47,7 +47,7 @@ class Design:
         total = outputs.new_zeros(self.shape, dtype=torch.float32)
         for run in self.runs:
             total[run.expert] += outputs.index_select(0, run.tokens).T @ run.neurons
-        return ranks.summed(total)
+        return processes.summed(total)
 
     def blocks(self) -> Tensor:
         """Each expert's own Gram matrix: the diagonal blocks of the normal equations."""
@@ -56,7 +56,7 @@ class Design:
         )
         for run in self.runs:
             total[run.expert] += run.neurons.T @ run.neurons
-        return ranks.summed(total)
+        return processes.summed(total)
 
 
 def refit_layer(
@@ -77,7 +77,7 @@ def refit_layer(
         run.neurons.mul_(roots[run.tokens])
 
     tokens_per_neuron = (
-        int(ranks.summed(real.sum())) * mixture.gate.top_k / (design.shape[0] * design.shape[2])
+        int(processes.summed(real.sum())) * mixture.gate.top_k / (design.shape[0] * design.shape[2])
     )
     ridge, inverses = _invert_blocks(design.blocks(), max(_RIDGE_TOKENS / tokens_per_neuron, _LEAST_RIDGE))
     inverses = inverses.to(error.dtype)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.gate import Gate
 from quadroute.pretrained.overlap import Overlap, sum_by_pair
 from quadroute.qp import solve
+from quadroute.runtime import processes
 
 _RIDGE = 1e-2
 _OFFSET_STRENGTHS = (0.0, 0.35, 0.7, 1.0)
@@ -74,9 +74,9 @@ def fit_rows(routes: Routes, original: Gate, inputs: Tensor) -> Routes:
 def _constant_direction(inputs: Tensor) -> Tensor:
     """The row whose product with any input is nearest to 1. It stands in for a router's bias."""
     x = inputs.float()
-    gram = ranks.summed(x.T @ x)
+    gram = processes.summed(x.T @ x)
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
-    return torch.linalg.solve(gram, ranks.summed(x.sum(0)))
+    return torch.linalg.solve(gram, processes.summed(x.sum(0)))
 
 
 def _log_sizes(routes: Routes) -> Tensor:
@@ -109,7 +109,7 @@ def _gauss_newton_mixing(routes: Routes, own_rows: Tensor) -> Tensor:
         change = (originals[tokens] - originals[tokens, expert, None]).double()
         A[row] = change.T @ (change * curvature[tokens, places, None])
         b[row] = -change.T @ slope[tokens, places].double()
-    return _solve_near(ranks.summed(A), ranks.summed(b), own_rows, simplex=True)
+    return _solve_near(processes.summed(A), processes.summed(b), own_rows, simplex=True)
 
 
 def _solve_near(A: Tensor, b: Tensor, prior: Tensor, *, simplex: bool) -> Tensor:

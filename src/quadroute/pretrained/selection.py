@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.gate import Gate
 from quadroute.pretrained.overlap import Overlap
+from quadroute.runtime import processes
 
 
 def rerouted_error(overlap: Overlap, gate: Gate, alive: Tensor) -> float:
@@ -27,7 +27,7 @@ def removal_costs(overlap: Overlap, gate: Gate, alive: Tensor) -> Tensor:
     costs = rises.new_zeros(gate.num_experts).index_put_(
         (experts.flatten(),), rises.flatten(), accumulate=True
     )
-    return ranks.summed(costs).masked_fill(~alive, torch.inf)
+    return processes.summed(costs).masked_fill(~alive, torch.inf)
 
 
 def _remove_cheapest(overlap: Overlap, gate: Gate, alive: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Shrink a checkpoint: choose experts, keep the repairs that help, write the result and measure it."""
 
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quadroute.pretrained import ranks
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.budget import Budget, groups_of
 from quadroute.pretrained.calibration import Texts
@@ -18,8 +18,10 @@ from quadroute.pretrained.placement import even_order, max_violation, rank_loads
 from quadroute.pretrained.quality import Quality, document_totals, mean_kl, summarise
 from quadroute.pretrained.speed import Speed, measure_speeds
 from quadroute.pretrained.stream import Stream
+from quadroute.pretrained.windows import WINDOW
 from quadroute.pretrained.workspace import Workspace
 from quadroute.pretrained.writing import LayerEdit, write_checkpoint
+from quadroute.runtime import processes
 from quadroute.runtime.progress import announce
 
 
@@ -59,7 +61,7 @@ def shrink_checkpoint(
     folder: Path,
 ) -> Outcome:
     calibration, held_out, test = (
-        Batches.of(ranks.my_share(windows), stream.device) for windows in vars(texts).values()
+        Batches.of(processes.my_share(windows), stream.device) for windows in vars(texts).values()
     )
     passes = Passes(stream, budget, calibration, workspace)
     announce("Running the original and choosing experts")
@@ -71,13 +73,16 @@ def shrink_checkpoint(
         layers = _even_out(passes, accepted, layers, parallel_ranks)
 
     announce("Writing the checkpoint and testing it")
-    if ranks.rank() == 0:
-        folder.mkdir(exist_ok=True)
+    if processes.leads():
+        # A run that was killed here may have left half a file.
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
         write_checkpoint(stream.checkpoint, budget, _editor(passes, accepted, layers), folder)
-    ranks.gathered(None)
+    processes.wait_for_all()
     written = Stream(Checkpoint(folder), stream.device)
-    totals = document_totals(*(s.predictions(s.run(test, "Testing")) for s in (stream, written)), test)
-    prompt = test.ids[: min(test.lengths[0], 512)]
+    expected, given = (each.predictions(each.run(test, "Testing")) for each in (stream, written))
+    totals = document_totals(expected, given, test)
+    prompt = test.ids[: min(test.lengths[0], WINDOW)]
     return Outcome(stages, layers, summarise(totals), *measure_speeds([stream, written], prompt))
 
 

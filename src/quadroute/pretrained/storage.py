@@ -142,7 +142,7 @@ class StoredModel:
         """Tensors as they are on disk. They are read, not mapped, so they leave memory when dropped."""
         self.fetch_weights()
         keys = list(keys)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for path in {self.entries[key].file for key in keys}:
             with safe_open(path, "pt", backend="pread") as file:
                 tensors |= {key: file.get_tensor(key) for key in keys if self.entries[key].file == path}

@@ -41,6 +41,17 @@ def supplement(text: Sequence[Window], tokenizer: Any, *, count: int, length: in
     return [Window(ids[:length], [False] * len(ids[:length]), SUPPLEMENT) for ids in rows]
 
 
+def first_tokens(windows: Sequence[Window], tokenizer: Any, *, count: int, seed: int) -> list[Window]:
+    """Windows of one token, which cost next to nothing.
+
+    A model turns the first token of a sequence into an attention sink that every later token relies on.
+    A text has too few first tokens to tell a fit how much that matters.
+    """
+    start = opening(tokenizer)
+    tokens = random.Random(seed).choices([token for window in windows for token in window.ids], k=count)
+    return [Window(start or [token], [False], SUPPLEMENT) for token in tokens]
+
+
 def _ordinary_tokens(tokenizer: Any) -> list[int]:
     """All but special tokens, control characters and fragments of a character."""
     odd = set(tokenizer.added_tokens_decoder)

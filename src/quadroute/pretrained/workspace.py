@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from quadroute.pretrained import ranks
+from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.output import atomic_file
 
@@ -47,18 +47,18 @@ class Workspace:
         self.folder, self.device = folder, device
 
     def _path(self, name: str) -> Path:
-        return self.folder / f"{name.format(rank=ranks.rank())}.safetensors"
+        return self.folder / f"{name.format(rank=processes.rank())}.safetensors"
 
     def has(self, name: str) -> bool:
-        return all(ranks.gathered(self._path(name).exists()))
+        return all(processes.gathered(self._path(name).exists()))
 
     def get(self, name: str) -> Tensors:
         return load_file(self._path(name), str(self.device), backend="pread")
 
     def put(self, name: str, tensors: Tensors) -> None:
-        if "{rank}" in name or ranks.rank() == 0:
+        if "{rank}" in name or processes.leads():
             save_tensors(tensors, self._path(name))
-        ranks.gathered(None)
+        processes.wait_for_all()
 
     def drop(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
@@ -75,16 +75,16 @@ def open_workspace(out: Path, job: Mapping[str, Any], device: torch.device) -> I
     """Start or resume the work for `job`. The folder is removed once the block has finished."""
     folder = folder_for(out)
     with ExitStack() as locks:
-        refusal = _claim(folder, {"format": FORMAT, **job}, locks) if ranks.rank() == 0 else None
-        if refusal := ranks.gathered(refusal)[0]:
+        refusal = _claim(folder, {"format": FORMAT, **job}, locks) if processes.leads() else None
+        if refusal := processes.gathered(refusal)[0]:
             raise InputError(refusal)
         try:
             yield Workspace(folder, device)
         except KeyboardInterrupt as error:
             error.add_note(f"the same command resumes from {folder}")
             raise
-        ranks.gathered(None)
-    if ranks.rank() == 0:
+        processes.wait_for_all()
+    if processes.leads():
         shutil.rmtree(folder)
 
 

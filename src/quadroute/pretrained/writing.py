@@ -36,7 +36,8 @@ def write_checkpoint(
     shards = defaultdict(list)
     for key, name in source.names.items():
         shards[layer_of(name)].append(key)
-    weight_map, total_size = {}, 0
+    weight_map: dict[str, str] = {}
+    total_size = 0
     for number, (index, keys) in enumerate(track(shards.items(), "Writing"), start=1):
         tensors = source.read_stored(keys)
         if index is not None and (change := edit(index)) is not None:

@@ -1,0 +1,75 @@
+"""Share a job among the processes that torchrun started. With one process, all of this does nothing."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from quadroute.runtime.errors import InputError
+
+T = TypeVar("T")
+
+# The others wait while the first process writes a checkpoint, of any size.
+_PATIENCE = timedelta(hours=12)
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Make `device` current and, under torchrun, open the process group unless the caller has."""
+    opens = launched_count() > 1 and not distributed.is_initialized()
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        if opens:
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            distributed.init_process_group(backend, timeout=_PATIENCE)
+        try:
+            yield
+        finally:
+            if opens:
+                distributed.destroy_process_group()
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def world_size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def launched_count() -> int:
+    """How many processes torchrun started, whether or not they have joined yet."""
+    return world_size() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def leads() -> bool:
+    """Whether this is the one process that writes and prints."""
+    return (rank() if distributed.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+
+
+def my_share(windows: Sequence[T]) -> Sequence[T]:
+    if len(windows) < world_size():
+        raise InputError(f"{world_size()} processes cannot share {len(windows)} windows; give more text")
+    return windows[rank() :: world_size()]
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """The sum over all processes, in place."""
+    if world_size() > 1:
+        distributed.all_reduce(tensor)
+    return tensor
+
+
+def gathered(item: T) -> list[T]:
+    """Every process's item, in rank order."""
+    items = [item] * world_size()
+    if world_size() > 1:
+        distributed.all_gather_object(items, item)
+    return items
+
+
+def wait_for_all() -> None:
+    gathered(None)
