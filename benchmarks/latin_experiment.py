@@ -1,0 +1,265 @@
+"""The Latin experiment: every router on WikiText-2, at equal expert FLOPs and its own best learning rate.
+
+    python benchmarks/latin_experiment.py --device cuda --workers 8 --streams 6
+
+Rates are chosen on valid.txt with seed 0, and perplexity is reported on test.txt. The results file is
+rewritten as runs finish, and a second call does only what it lacks. Step times come from a pass of
+their own, with the machine to itself.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from quadroute.experiments.contestants import Contestant
+from quadroute.experiments.layer_time import clock, layer_times
+from quadroute.experiments.precision import autocast, describe_machine
+from quadroute.experiments.run import measure
+from quadroute.experiments.settings import SIZES, Settings
+from quadroute.experiments.trainer import Trainer
+from quadroute.report.results import read_results, write_results
+from quadroute.routers.presets import ROUTERS
+from quadroute.runtime.device import pick_device
+from quadroute.text.corpus import load_corpus
+
+HEADLINE = [(8, 1), (8, 2), (64, 4)]
+OTHER_SHAPES = [(16, 1), (16, 2), (4, 1), (4, 2)]
+COMPARED = ["latin", "latin-position", "switch", "hash", "hash-balanced", "loss-free", "quantile"]
+ABLATIONS = {
+    "latin, random candidates": {"design": "random"},
+    "latin, no seats": {"seats": False},
+    "latin, no load term": {"tau": 0.0, "bias_rate": 0.0},
+    "latin, neither": {"seats": False, "tau": 0.0, "bias_rate": 0.0},
+}
+FACTORIES = {
+    **ROUTERS,
+    **{name: partial(ROUTERS["latin"], **options) for name, options in ABLATIONS.items()},
+    "dense": None,
+}
+RATES = [6.25e-4, 1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2]
+FIRST_RATES = [5e-3, 1e-2]
+SEEDS = 3
+LONGER = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    router: str
+    experts: int
+    top_k: int
+    steps: int
+    learning_rate: float = 0.0
+    seed: int = 0
+
+
+def rows(steps):
+    """Every router and shape that gets its own learning rate, the most important first."""
+    shapes = [(router, *shape) for shape in HEADLINE for router in COMPARED]
+    shapes += [("dense", 8, 1), ("top-k", 8, 2), ("simplex", 8, 2)]
+    shapes += [(router, 64, 1) for router in ("latin", "loss-free", "quantile")]
+    shapes += [(router, *shape) for shape in OTHER_SHAPES for router in COMPARED]
+    return [Job(*shape, steps) for shape in shapes]
+
+
+def wanted(row, done):
+    """The runs that `row` needs, given those done: more rates until its best has a worse one on each side."""
+    at = {rate: replace(row, learning_rate=rate) for rate in RATES}
+    if any(at[rate] not in done for rate in FIRST_RATES):
+        return [at[rate] for rate in FIRST_RATES]
+    best = min(
+        (job for job in at.values() if job in done), key=lambda job: done[job]["valid_perplexity"] or 1e9
+    )
+    index = RATES.index(best.learning_rate)
+    if missing := [at[rate] for rate in RATES[max(index - 1, 0) : index + 2] if at[rate] not in done]:
+        return missing
+    shape, jobs = (row.experts, row.top_k), []
+    if shape in HEADLINE:
+        jobs += [replace(best, seed=seed) for seed in range(SEEDS)]
+    if shape == HEADLINE[0]:
+        jobs += [replace(best, steps=LONGER * row.steps)]
+    if row.router == "latin" and shape in (HEADLINE[0], HEADLINE[-1]):
+        jobs += [replace(best, router=name, seed=seed) for name in ABLATIONS for seed in range(SEEDS)]
+    return jobs
+
+
+def make_trainer(job, corpus, size):
+    graph = corpus.train.is_cuda
+    settings = Settings(
+        experts=job.experts, top_k=job.top_k, steps=job.steps, size=size, refit="none", cuda_graph=graph
+    )
+    model = Contestant(job.router, FACTORIES[job.router]).build(settings, corpus, job.seed)
+    return Trainer(model, corpus, settings, learning_rate=job.learning_rate, seed=job.seed)
+
+
+def train_together(jobs, corpus, device, size):
+    """Take turns at steps, each run on its own CUDA stream: one run alone leaves most of a GPU idle."""
+    try:
+        torch.set_num_threads(1)
+        corpus = corpus.to(device)
+        trainers = [make_trainer(job, corpus, size) for job in jobs]
+        streams = [torch.cuda.Stream() if device.type == "cuda" else None for _ in jobs]
+        for _ in range(jobs[0].steps):
+            for trainer, stream in zip(trainers, streams, strict=True):
+                with torch.cuda.stream(stream) if stream else nullcontext():
+                    trainer.advance()
+        clock(device)
+        return [record(job, trainer) for job, trainer in zip(jobs, trainers, strict=True)]
+    except Exception:
+        print(f"failed: {jobs}\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        return []
+
+
+def record(job, trainer):
+    """A run's figures, with its training loss at five fixed steps in place of its curves."""
+    run = asdict(measure(job.router, trainer))
+    curves = run.pop("curves")
+    spans = range(len(curves["step"]) - 1, -1, -max(1, len(curves["step"]) // 5))
+    figures = {
+        name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in run.items()
+    }
+    figures = {
+        name: value for name, value in figures.items() if not name.startswith("refit") and name[-3:] != "_ms"
+    }
+    return {
+        **figures,
+        **asdict(job),
+        "loss_at": {curves["step"][at]: curves["loss"][at] for at in reversed(spans)},
+    }
+
+
+def groups(jobs, workers, streams):
+    """Runs of equal length in groups, the longest first, small enough to give every worker some."""
+    for steps in sorted({job.steps for job in jobs}, reverse=True):
+        alike = [job for job in jobs if job.steps == steps]
+        count = max(1, min(streams, -(-len(alike) // workers)))
+        yield from (alike[start : start + count] for start in range(0, len(alike), count))
+
+
+def train_all(results, corpus, device, arguments, save):
+    deadline = time.monotonic() + 60 * arguments.minutes
+    chosen = [row for row in rows(arguments.steps) if not arguments.only or row.router in arguments.only]
+    tried = set()
+    work = partial(train_together, corpus=corpus, device=device, size=arguments.size)
+    with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
+        while True:
+            done = {Job(*(run[name] for name in Job.__annotations__)): run for run in results["runs"]}
+            jobs = [
+                job for row in chosen for job in wanted(row, done) if job not in done and job not in tried
+            ]
+            if not jobs:
+                return
+            tried.update(jobs)
+            batches = list(groups(jobs, arguments.workers, arguments.streams))
+            finished = pool.imap_unordered(work, batches)
+            for number in range(len(batches)):
+                try:
+                    results["runs"] += finished.next(max(0.0, deadline - time.monotonic()))
+                except multiprocessing.TimeoutError:
+                    print("out of time; run again to go on")
+                    return
+                save()
+                print(
+                    f"{time.strftime('%X')} group {number + 1} of {len(batches)}; {len(results['runs'])} runs"
+                )
+
+
+def time_steps(corpus, device, arguments, rounds=5, block=4):
+    """Median step times. The routers of one shape take turns, so that drift in the machine is shared."""
+    corpus, timings = corpus.to(device), []
+    for shape in HEADLINE:
+        jobs = [Job(router, *shape, arguments.steps, FIRST_RATES[0]) for router in COMPARED]
+        trainers = [make_trainer(job, corpus, arguments.size) for job in jobs]
+        blocks = [[time_block(trainer, block) for trainer in trainers] for _ in range(rounds + 1)]
+        for job, trainer, times in zip(jobs, trainers, zip(*blocks[1:], strict=True), strict=True):
+            with autocast("auto", device):
+                layer = layer_times(
+                    trainer.model,
+                    corpus.train[: trainer.settings.batch].long(),
+                    trainer.settings.expert_hidden,
+                )
+            timings.append(
+                {
+                    "router": job.router,
+                    "experts": job.experts,
+                    "top_k": job.top_k,
+                    "step_ms": median(times),
+                    **layer,
+                }
+            )
+    return timings
+
+
+def time_block(trainer, steps):
+    steps *= 10 if trainer.device.type == "cuda" else 1
+    started = clock(trainer.device)
+    for _ in range(steps):
+        trainer.advance()
+    return 1e3 * (clock(trainer.device) - started) / steps
+
+
+def parse():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--data", type=Path, default=Path(os.environ.get("QUADROUTE_DATA", "."), "wikitext-2")
+    )
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "latin.json")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--workers", type=int, default=1, help="processes")
+    parser.add_argument("--streams", type=int, default=1, help="runs that each process trains at once")
+    parser.add_argument("--minutes", type=float, default=1e5, help="stop training after this long")
+    parser.add_argument("--steps", type=int, default=1400)
+    parser.add_argument("--size", default="tiny", choices=SIZES)
+    parser.add_argument("--only", nargs="+", metavar="ROUTER", help="train these routers alone")
+    parser.add_argument(
+        "--redo", nargs="+", default=[], metavar="PREFIX", help="first forget these routers' runs"
+    )
+    parser.add_argument("--parts", nargs="+", default=["train", "time"], choices=["train", "time"])
+    return parser.parse_args()
+
+
+def main():
+    arguments = parse()
+    device, shape = pick_device(arguments.device), SIZES[arguments.size]
+    text, valid, test = (arguments.data / f"{split}.txt" for split in ("train", "valid", "test"))
+    corpus = load_corpus(
+        text,
+        valid=valid,
+        test=test,
+        vocab_size=shape.vocab_size,
+        context=shape.context,
+        batch=Settings.batch,
+        steps=LONGER * arguments.steps,
+    )
+    setup = {"steps": arguments.steps, "model": asdict(shape), "corpus": corpus.describe()}
+    results = {**setup, "machine": None, "timings": {}, "runs": []}
+    if arguments.out.exists():
+        results = read_results(arguments.out, "latin-experiment")
+        if any(results[name] != value for name, value in setup.items()):
+            sys.exit(
+                f"{arguments.out} holds an experiment other than {json.dumps(setup)}; choose another --out"
+            )
+    results["runs"] = [run for run in results["runs"] if not run["router"].startswith(tuple(arguments.redo))]
+    save = partial(write_results, arguments.out, "latin-experiment", results)
+    if "train" in arguments.parts:
+        results["machine"] = describe_machine("auto", device)
+        train_all(results, corpus, device, arguments, save)
+    if "time" in arguments.parts:
+        results["timings"][describe_machine("auto", device)] = time_steps(corpus, device, arguments)
+    save()
+
+
+if __name__ == "__main__":
+    main()

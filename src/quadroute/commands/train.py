@@ -1,0 +1,101 @@
+"""`train`: one model, alone or under torchrun, with checkpoints that it can resume from."""
+
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from quadroute.commands.job import Job, open_job
+from quadroute.experiments.checkpoint import save_tensors
+from quadroute.experiments.contestants import RouterSpec, find_contestants
+from quadroute.experiments.language_model import LanguageModel
+from quadroute.experiments.processes import joined, launched_count, leads, wait_for_all
+from quadroute.experiments.run import Run, measure
+from quadroute.experiments.settings import CHECKPOINT_EVERY, MAX_SEED, Settings, check_learning_rate
+from quadroute.experiments.trainer import Trainer
+from quadroute.runtime.device import pick_device
+from quadroute.runtime.errors import InputError, check_range
+from quadroute.runtime.output import atomic_file
+from quadroute.text.documents import Paths
+
+
+@dataclass(frozen=True)
+class Training:
+    """The output folder, and the model in eval mode. Only the first process measures, and has a `run`."""
+
+    folder: Path
+    run: Run | None
+    model: LanguageModel
+    tokenizer: Tokenizer
+
+
+def train(
+    text: Paths | None = None,
+    *,
+    valid: Paths | None = None,
+    test: Paths | None = None,
+    router: RouterSpec = "latin",
+    lr: float | None = None,
+    seed: int = 0,
+    checkpoint_every: int = CHECKPOINT_EVERY,
+    device: str = "auto",
+    out: str | PathLike[str] | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> Training:
+    """Train one model, and keep its checkpoint and tokenizer in `out`. `options` are those of `compare`.
+
+    With `resume`, go on from the checkpoint in `out`, or start there if there is none.
+    """
+    settings, (contestant,), chosen = Settings(**options), find_contestants([router]), pick_device(device)
+    rate, processes = check_learning_rate(lr, settings), launched_count()
+    check_range("seed", seed, 0, MAX_SEED)
+    check_range("checkpoint-every", checkpoint_every, 1)
+    _check_processes(settings, processes)
+    fixed = {"router": contestant.name, "lr": rate, "seed": seed, "processes": processes}
+    with joined(chosen):
+        job = open_job(
+            "train",
+            [contestant],
+            settings,
+            text=text,
+            valid=valid,
+            test=test,
+            device=chosen,
+            out=out,
+            resume=resume,
+            fixed=fixed,
+        )
+        with job.resumable():
+            _save_tokenizer(job)
+            model = contestant.build(settings, job.corpus, seed)
+            trainer = Trainer(model, job.corpus, settings, learning_rate=rate, seed=seed)
+            trainer.train(
+                contestant.name,
+                checkpoint=job.folder / "checkpoint.safetensors",
+                checkpoint_every=checkpoint_every,
+            )
+        wait_for_all()
+    run = None
+    if leads():
+        with job.resumable():
+            run = measure(contestant.name, trainer)
+            save_tensors(job.folder / "model.safetensors", model.state_dict())
+            job.runs[:] = job.runs or [run]
+            job.save()
+    return Training(job.folder, run, model.eval(), job.corpus.tokenizer)
+
+
+def _check_processes(settings: Settings, processes: int) -> None:
+    if settings.batch % processes:
+        raise InputError(f"a batch of {settings.batch} does not divide among {processes} processes")
+    if processes > 1 and (settings.refit_every or settings.cuda_graph):
+        raise InputError("refit-every and cuda-graph need a single process")
+
+
+def _save_tokenizer(job: Job) -> None:
+    if leads():
+        with atomic_file(job.folder / "tokenizer.json") as partial:
+            partial.write_text(job.corpus.tokenizer.to_str(), encoding="utf-8")

@@ -1,0 +1,118 @@
+"""Turn the routers that a user names, or passes from Python, into models."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from quadroute.experiments.language_model import LanguageModel
+from quadroute.experiments.settings import Settings
+from quadroute.layer.experts import FeedForward
+from quadroute.layer.moe import MoE
+from quadroute.routers.base import Router
+from quadroute.routers.presets import ROUTERS
+from quadroute.routers.vocabulary import count_tokens
+from quadroute.runtime.errors import InputError
+from quadroute.text.corpus import Corpus
+
+Factory = Callable[..., Router]
+RouterSpec = str | Factory
+RouterSpecs = RouterSpec | Iterable[RouterSpec] | Mapping[str, RouterSpec]
+
+DENSE = "dense"
+
+
+@dataclass(frozen=True)
+class Contestant:
+    """A named router factory. Without a factory, the model has one dense feed-forward block a layer."""
+
+    name: str
+    factory: Factory | None
+
+    def build(self, settings: Settings, corpus: Corpus, seed: int) -> LanguageModel:
+        """A fresh model on the corpus's device; the same seed gives the same weights on any device."""
+        size = replace(settings.shape, vocab_size=corpus.tokenizer.get_vocab_size())
+        counts = count_tokens(corpus.train[:, :-1].split(1 << 14), vocab_size=size.vocab_size).cpu()
+
+        def feed_forward(layer: int) -> nn.Module:
+            if self.factory is None:
+                return FeedForward(size.width, size.hidden)
+            router = self._router(self.factory, settings, counts, seed * size.layers + layer)
+            return MoE(router, hidden=settings.expert_hidden)
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return LanguageModel(size, feed_forward).to(corpus.train.device)
+
+    def _router(self, factory: Factory, settings: Settings, token_counts: Tensor, seed: int) -> Router:
+        """Pass those options that the factory names, and check that it built what was asked for."""
+        options = {"top_k": settings.top_k, "token_counts": token_counts, "seed": seed}
+        parameters = inspect.signature(factory).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            options = {name: value for name, value in options.items() if name in parameters}
+        try:
+            router = factory(settings.shape.width, settings.experts, **options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"router {self.name!r} cannot be built: {error}") from error
+        if not isinstance(router, Router):
+            raise InputError(f"router {self.name!r} gave a {type(router).__name__}, not a quadroute.Router")
+        if (router.num_experts, router.top_k) != (settings.experts, settings.top_k):
+            raise InputError(
+                f"router {self.name!r} picks {router.top_k} of {router.num_experts} experts, "
+                f"but the comparison is of {settings.top_k} of {settings.experts}"
+            )
+        return router
+
+
+def find_contestants(specs: RouterSpecs) -> list[Contestant]:
+    """Resolve "a,b,file.py:Class", a list of such names and factories, or a mapping from labels to them."""
+    if isinstance(specs, str):
+        specs = [name.strip() for name in specs.split(",") if name.strip()]
+    if isinstance(specs, Mapping):
+        contestants = [Contestant(name, _factory(spec)) for name, spec in specs.items()]
+    else:
+        contestants = [
+            Contestant(_label(spec), _factory(spec)) for spec in ([specs] if callable(specs) else specs)
+        ]
+    names = [contestant.name for contestant in contestants]
+    if not names or len(set(names)) < len(names):
+        raise InputError(f"name at least one router, and each only once; got {names}")
+    return contestants
+
+
+def _label(spec: RouterSpec) -> str:
+    return (
+        spec
+        if isinstance(spec, str)
+        else getattr(getattr(spec, "func", spec), "__name__", type(spec).__name__)
+    )
+
+
+def _factory(spec: RouterSpec) -> Factory | None:
+    if isinstance(spec, nn.Module):
+        raise InputError("pass a router's class or a factory, not an instance: every layer needs its own")
+    if not isinstance(spec, str):
+        return spec
+    if spec == DENSE or spec in ROUTERS:
+        return ROUTERS.get(spec)
+    if match := re.fullmatch(r"(.+\.py):(\w+)", spec):
+        return _from_file(Path(match[1]), match[2])
+    raise InputError(f"unknown router {spec!r}; choose from {', '.join([*ROUTERS, DENSE])}, or file.py:Class")
+
+
+def _from_file(path: Path, name: str) -> Factory:
+    """Import the user's file. A fault inside it keeps its traceback, which is what its author needs."""
+    spec = spec_from_file_location(f"quadroute_user_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{path}: no such file")
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not callable(factory := getattr(module, name, None)):
+        raise InputError(f"{path} defines no class or function named {name}")
+    return factory

@@ -1,0 +1,79 @@
+"""What all runs of one job share: the model's size and how it is trained."""
+
+from dataclasses import dataclass
+
+from quadroute.runtime.errors import InputError, check_choice, check_range
+
+MAX_EXPERTS = 1024
+MAX_STEPS = 10**8
+MAX_BATCH = 4096
+MAX_SEED = 2**24
+CHECKPOINT_EVERY = 200
+DEFAULT_ROUTERS = "latin,switch,hash,loss-free,dense"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Size:
+    """`hidden` is the feed-forward width that one token uses, over all of its experts."""
+
+    vocab_size: int
+    context: int
+    layers: int
+    width: int
+    hidden: int
+    learning_rate: float
+
+
+SIZES = {
+    "micro": Size(vocab_size=320, context=16, layers=2, width=32, hidden=64, learning_rate=1e-2),
+    "tiny": Size(vocab_size=2048, context=64, layers=2, width=96, hidden=256, learning_rate=5e-3),
+    "small": Size(vocab_size=8192, context=128, layers=4, width=256, hidden=768, learning_rate=2e-3),
+    "medium": Size(vocab_size=16384, context=256, layers=8, width=512, hidden=1536, learning_rate=1e-3),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`batch` counts sequences over all processes. docs/compare.md describes each field."""
+
+    experts: int = 8
+    top_k: int = 1
+    steps: int = 400
+    size: str = "tiny"
+    batch: int = 32
+    precision: str = "auto"
+    refit: str = "columns"
+    refit_every: int = 0
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("size", self.size, tuple(SIZES))
+        check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
+        check_choice("refit", self.refit, ("columns", "groups", "none"))
+        check_range("experts", self.experts, 2, MAX_EXPERTS)
+        check_range("top-k", self.top_k, 1, min(self.experts, self.shape.hidden))
+        check_range("steps", self.steps, 1, MAX_STEPS)
+        check_range("batch", self.batch, 1, MAX_BATCH)
+        check_range("refit-every", self.refit_every, 0)
+        if self.refit_every and self.refit == "none":
+            raise InputError("refit-every needs a way to refit; set refit to columns or groups")
+        if self.refit_every and self.cuda_graph:
+            raise InputError(
+                "a CUDA graph cannot follow a router that is refitted; drop one of the two options"
+            )
+
+    @property
+    def shape(self) -> Size:
+        return SIZES[self.size]
+
+    @property
+    def expert_hidden(self) -> int:
+        """Top-k experts are k times narrower, which keeps expert FLOPs equal."""
+        return self.shape.hidden // self.top_k
+
+
+def check_learning_rate(rate: float | None, settings: Settings) -> float:
+    """`rate`, or the size's own if it is None."""
+    if rate is not None and not 0 < rate <= 1:
+        raise InputError(f"lr must be above 0 and at most 1, got {rate}")
+    return float(rate or settings.shape.learning_rate)

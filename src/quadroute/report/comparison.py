@@ -1,0 +1,196 @@
+"""The results of `compare` and `train`: the verdict, the tables and the page."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from quadroute.experiments.run import Run
+from quadroute.experiments.summary import Entry, best_entries
+from quadroute.report import training_pictures as pictures
+from quadroute.report.page import Page, Section
+from quadroute.report.table import Table, cell, print_table
+from quadroute.runtime.progress import printable
+
+# Heading: the field of `Run`, and its format.
+Columns = Mapping[str, tuple[str, str]]
+
+_HEADLINE: Columns = {
+    "valid perplexity": ("valid_perplexity", ".2f"),
+    "test perplexity": ("test_perplexity", ".2f"),
+    "after refit": ("refit_perplexity", ".2f"),
+    "dropped tokens": ("dropped_fraction", ".1%"),
+    "load CV": ("load_cv", ".3f"),
+    "max violation": ("max_violation", ".3f"),
+    "padding share": ("padding_share", ".1%"),
+    "step ms": ("step_ms", ".1f"),
+}
+_ROUTING: Columns = {
+    "active experts": ("active_experts", ".2f"),
+    "auxiliary loss": ("auxiliary_loss", ".4f"),
+    "forced tokens": ("forced_fraction", ".2%"),
+    "load CV in eval": ("eval_load_cv", ".3f"),
+    "routes that agree": ("route_agreement", ".1%"),
+    "router FLOPs": ("router_flops", ",.0f"),
+    "expert FLOPs": ("expert_flops", ",.0f"),
+    "routing ms": ("routing_ms", ".2f"),
+    "dispatch ms": ("dispatch_ms", ".2f"),
+}
+_REFIT: Columns = {
+    "perplexity before": ("valid_perplexity", ".2f"),
+    "with kept fits": ("refit_perplexity", ".2f"),
+    "with all fits": ("refit_tried_perplexity", ".2f"),
+    "runs with a fit kept": ("refit_kept", ".0%"),
+    "pivots": ("refit_pivots", ",.0f"),
+    "matvecs": ("refit_matvecs", ",.0f"),
+    "residual": ("refit_residual", ".0e"),
+}
+
+
+def print_comparison(runs: Sequence[Run], folder: Path) -> None:
+    """The main table, the verdict, and where the rest is."""
+    entries = best_entries(runs)
+    print_table(figure_table(entries, _HEADLINE))
+    print("", *map(printable, [*verdict(entries), f"Report: {folder / 'report.html'}"]), sep="\n")
+
+
+def figure_table(entries: Sequence[Entry], columns: Columns, caption: str = "") -> Table:
+    """Means over seeds, with intervals for perplexity. Empty columns are left out."""
+    shown = {
+        heading: column
+        for heading, column in columns.items()
+        if any(math.isfinite(entry.mean(column[0])) for entry in entries)
+    }
+
+    def text(entry: Entry, figure: str, style: str) -> str:
+        judged = figure in ("valid_perplexity", "test_perplexity")
+        return format(entry.estimate(figure), style) if judged else cell(entry.mean(figure), style)
+
+    rows = [[entry.router, *(text(entry, *column) for column in shown.values())] for entry in entries]
+    return Table(["router", *shown], rows, caption)
+
+
+def verdict(entries: Sequence[Entry]) -> list[str]:
+    """What the figures say, in a few sentences."""
+    finished = [entry for entry in entries if math.isfinite(entry.rank())]
+    routed = [entry for entry in finished if entry.mean("active_experts")]
+    sentences = [_quality(finished)] if finished else []
+    if routed:
+        sentences.append(_balance(routed))
+    sentences += [f"{entry.router} diverged; try a lower --lr." for entry in entries if entry not in finished]
+    return sentences
+
+
+def _quality(entries: Sequence[Entry]) -> str:
+    split = "test" if math.isfinite(entries[0].mean("test_perplexity")) else "valid"
+    figure, name = f"{split}_perplexity", "test" if split == "test" else "validation"
+    best, *others = sorted(entries, key=lambda entry: entry.rank(figure))
+    if not others:
+        return f"{best.router} reached a {name} perplexity of {best.mean(figure):.2f}."
+    change = best.change_from(others[0], figure)
+    if change.margin is None:
+        doubt = "That is one seed; --seeds 3 gives intervals."
+    else:
+        doubt = (
+            f"That is {'within' if abs(change.mean) <= change.margin else 'beyond'} the noise between seeds."
+        )
+    return (
+        f"{best.router} has the lowest {name} perplexity, {best.mean(figure):.2f}: "
+        f"{change:+.1%} against {others[0].router}, the next best. {doubt}"
+    )
+
+
+def _balance(entries: Sequence[Entry]) -> str:
+    even, *others = sorted(entries, key=lambda entry: entry.rank("load_cv"))
+    load = f"{even.router} has {'the most even load, ' * bool(others)}a load CV of {even.mean('load_cv'):.3f}"
+    rival = f", against {others[0].mean('load_cv'):.3f} for {others[0].router}" if others else ""
+    drops = [
+        f"{entry.router} dropped {entry.mean('dropped_fraction'):.2%} of its tokens."
+        for entry in entries
+        if entry.mean("dropped_fraction")
+    ]
+    return " ".join([f"{load}{rival}.", *(drops or ["No token was dropped."])])
+
+
+def comparison_page(header: Mapping[str, Any], runs: Sequence[Run]) -> Page:
+    """The page for `runs`; `header` is the rest of results.json."""
+    entries, settings = best_entries(runs), header["settings"]
+    routed = [entry for entry in entries if entry.runs[0].curves["load"][0]]
+    refitted = [entry for entry in entries if entry.runs[0].refit_race]
+    sections = [_results(header, entries), _training(entries, runs)]
+    sections += [_load(routed)] if routed else []
+    sections += [_refit(refitted, settings["refit"])] if refitted else []
+    if any(entry.router.startswith("latin") for entry in entries):
+        sections.append(_grid(settings["experts"]))
+    return Page(
+        f"Routers for {settings['experts']} experts, top-{settings['top_k']}", verdict(entries), sections
+    )
+
+
+def _results(header: Mapping[str, Any], entries: Sequence[Entry]) -> Section:
+    settings, model, corpus = header["settings"], header["model"], header["corpus"]
+    names = [Path(file).name for file in header["files"]["text"]] or ["Python's own documentation and source"]
+    seeds = max(len(entry.runs) for entry in entries)
+    setup = (
+        f"A Transformer of {model['layers']} layers and width {model['width']}, trained for "
+        f"{settings['steps']:,} steps of {settings['batch']} x {model['context']} tokens on "
+        f"{', '.join(names[:3])}{' and more' * (len(names) > 3)} ({corpus['train_tokens']:,} tokens; "
+        f"vocabulary {corpus['vocab_size']:,}), and validated on {corpus['valid_tokens']:,} other tokens. "
+        f"Machine: {header['machine']}."
+    )
+    caption = (
+        f"{'One seed' if seeds == 1 else f'Means of {seeds} seeds, with 95% intervals'}. Load figures are "
+        "taken for each training batch and layer, then averaged. Load CV is the standard deviation of the "
+        "experts' loads over their mean; max violation is (largest load - mean) / mean."
+    )
+    return Section("Results", [figure_table(entries, _HEADLINE, caption), setup])
+
+
+def _training(entries: Sequence[Entry], runs: Sequence[Run]) -> Section:
+    steps = entries[0].runs[0].curves["step"]
+    marks = sorted({max(0, len(steps) * tenths // 10 - 1) for tenths in (2, 4, 6, 8, 10)})
+    losses = Table(
+        ["router", "learning rate", *(f"step {steps[mark]:,}" for mark in marks)],
+        [
+            [
+                entry.router,
+                f"{entry.runs[0].learning_rate:g}",
+                *(cell(entry.curve("loss")[mark], ".3f") for mark in marks),
+            ]
+            for entry in entries
+        ],
+        "Training loss, without the auxiliary loss, averaged over the steps just before.",
+    )
+    blocks: list[Any] = [pictures.loss_curves(entries), pictures.loss_differences(entries), losses]
+    if len(runs) > len(entries):
+        rows = [
+            [run.router, f"{run.learning_rate:g}", str(run.seed), cell(run.valid_perplexity, ".2f")]
+            for run in runs
+        ]
+        blocks.append(
+            Table(["router", "learning rate", "seed", "valid perplexity"], sorted(rows), "Every run.")
+        )
+    return Section("Training", blocks)
+
+
+def _load(entries: Sequence[Entry]) -> Section:
+    caption = "FLOPs are for one token and layer; times are one layer's forward pass on a training batch."
+    overview = [pictures.quality_against_balance(entries), pictures.balance_curves(entries)]
+    return Section(
+        "Load", [*overview, *map(pictures.load_by_expert, entries), figure_table(entries, _ROUTING, caption)]
+    )
+
+
+def _refit(entries: Sequence[Entry], method: str) -> Section:
+    caption = (
+        f"Each learned router was fitted again by {method}, with all weights frozen. Calibration text "
+        "decided which layers kept their fit; the validation text, shown here, chose nothing."
+    )
+    race = pictures.objective_against_matvecs(
+        entries[0].runs[0].refit_race, f"The refit of {entries[0].router}'s last layer"
+    )
+    return Section("Refit", [figure_table(entries, _REFIT, caption), race])
+
+
+def _grid(experts: int) -> Section:
+    return Section("The Latin grid", [pictures.latin_grid(experts)])
