@@ -1,6 +1,7 @@
 """The Latin experiment: every router on WikiText-2, at equal expert FLOPs and its own best learning rate.
 
     python benchmarks/latin_experiment.py --device cuda --workers 8 --streams 6
+    python benchmarks/latin_experiment.py --device cpu --plan short --steps 700
 
 Rates are chosen on valid.txt with seed 0, and perplexity is reported on test.txt. The results file is
 rewritten as runs finish, and a second call does only what it lacks. Step times come from a pass of
@@ -63,34 +64,71 @@ class Job:
     seed: int = 0
 
 
-def rows(steps):
-    """Every router and shape that gets its own learning rate, the most important first."""
-    shapes = [(router, *shape) for shape in HEADLINE for router in COMPARED]
-    shapes += [("dense", 8, 1), ("top-k", 8, 2), ("simplex", 8, 2)]
-    shapes += [(router, 64, 1) for router in ("latin", "loss-free", "quantile")]
-    shapes += [(router, *shape) for shape in OTHER_SHAPES for router in COMPARED]
-    return [Job(*shape, steps) for shape in shapes]
-
-
-def wanted(row, done):
-    """The runs that `row` needs, given those done: more rates until its best has a worse one on each side."""
+def tune(row, done):
+    """More rates for `row` until its best has a worse one on each side; then no more, and that best run."""
     at = {rate: replace(row, learning_rate=rate) for rate in RATES}
     if any(at[rate] not in done for rate in FIRST_RATES):
-        return [at[rate] for rate in FIRST_RATES]
+        return [at[rate] for rate in FIRST_RATES], None
     best = min(
         (job for job in at.values() if job in done), key=lambda job: done[job]["valid_perplexity"] or 1e9
     )
     index = RATES.index(best.learning_rate)
-    if missing := [at[rate] for rate in RATES[max(index - 1, 0) : index + 2] if at[rate] not in done]:
-        return missing
-    shape, jobs = (row.experts, row.top_k), []
-    if shape in HEADLINE:
-        jobs += [replace(best, seed=seed) for seed in range(SEEDS)]
-    if shape == HEADLINE[0]:
-        jobs += [replace(best, steps=LONGER * row.steps)]
-    if row.router == "latin" and shape in (HEADLINE[0], HEADLINE[-1]):
-        jobs += [replace(best, router=name, seed=seed) for name in ABLATIONS for seed in range(SEEDS)]
+    missing = [at[rate] for rate in RATES[max(index - 1, 0) : index + 2] if at[rate] not in done]
+    return missing, None if missing else best
+
+
+def seeds(job):
+    return [replace(job, seed=seed) for seed in range(SEEDS)]
+
+
+def full_plan(steps, done):
+    """Every router and shape at its own rate. Returns the runs that are wanted now, done or not."""
+    rows = [(router, *shape) for shape in HEADLINE + OTHER_SHAPES for router in COMPARED]
+    rows += [("dense", 8, 1), ("top-k", 8, 2), ("simplex", 8, 2)]
+    rows += [(router, 64, 1) for router in ("latin", "loss-free", "quantile")]
+    jobs = []
+    for router, *shape in rows:
+        missing, best = tune(Job(router, *shape, steps), done)
+        jobs += missing
+        if best and tuple(shape) in HEADLINE:
+            jobs += seeds(best)
+        if best and tuple(shape) == HEADLINE[0]:
+            jobs += [replace(best, steps=LONGER * steps)]
+        if best and router == "latin" and tuple(shape) in (HEADLINE[0], HEADLINE[-1]):
+            jobs += [job for name in ABLATIONS for job in seeds(replace(best, router=name))]
     return jobs
+
+
+def short_plan(steps, done):
+    """For a CPU, the most important runs first. Rates are tuned at 8 experts, top-1, and used everywhere."""
+    tuning = {router: tune(Job(router, *HEADLINE[0], steps), done) for router in [*COMPARED, "dense"]}
+    best = {router: job for router, (_, job) in tuning.items() if job}
+    lent = {"top-k": "switch", "simplex": "latin"} | dict.fromkeys(ABLATIONS, "latin")
+
+    def at(shape, *routers):
+        sources = [(router, best.get(lent.get(router, router))) for router in routers]
+        return [
+            replace(job, router=router, experts=shape[0], top_k=shape[1]) for router, job in sources if job
+        ]
+
+    strongest = sorted(
+        set(best) & set(COMPARED[2:]), key=lambda router: done[best[router]]["valid_perplexity"]
+    )
+    rivals = dict.fromkeys(["latin", "switch", *strongest[:1]])
+    return [
+        *(job for missing, _ in tuning.values() for job in missing),
+        *(job for first in at((8, 1), *rivals) for job in seeds(first)),
+        *at((8, 2), *rivals, "top-k", "simplex", "loss-free"),
+        *at((64, 4), *rivals, "loss-free", "quantile"),
+        *at((64, 1), "latin", "loss-free", "quantile"),
+        *at((8, 1), *ABLATIONS),
+        *(replace(job, steps=LONGER * steps) for job in at((8, 1), *rivals)),
+        *(job for shape in OTHER_SHAPES for job in at(shape, *rivals)),
+        *(job for first in best.values() for job in seeds(first)),
+    ]
+
+
+PLANS = {"full": full_plan, "short": short_plan}
 
 
 def make_trainer(job, corpus, size):
@@ -146,39 +184,46 @@ def groups(jobs, workers, streams):
         yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
 
+def next_jobs(results, tried, arguments):
+    done = {Job(*(run[name] for name in Job.__annotations__)): run for run in results["runs"]}
+    wanted = dict.fromkeys(PLANS[arguments.plan](arguments.steps, done))
+    jobs = [
+        job
+        for job in wanted
+        if not (job in done or job in tried or job.router.startswith(tuple(arguments.skip)))
+    ]
+    # The short plan is drawn up afresh after each turn, so that it keeps its order.
+    return jobs[: arguments.workers * arguments.streams] if arguments.plan == "short" else jobs
+
+
 def train_all(results, corpus, device, arguments, save):
-    deadline = time.monotonic() + 60 * arguments.minutes
-    chosen = [row for row in rows(arguments.steps) if not arguments.only or row.router in arguments.only]
-    tried = set()
+    deadline, tried = time.monotonic() + 60 * arguments.minutes, set()
     work = partial(train_together, corpus=corpus, device=device, size=arguments.size)
     with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
-        while True:
-            done = {Job(*(run[name] for name in Job.__annotations__)): run for run in results["runs"]}
-            jobs = [
-                job for row in chosen for job in wanted(row, done) if job not in done and job not in tried
-            ]
-            if not jobs:
-                return
+        while jobs := next_jobs(results, tried, arguments):
             tried.update(jobs)
             batches = list(groups(jobs, arguments.workers, arguments.streams))
             finished = pool.imap_unordered(work, batches)
-            for number in range(len(batches)):
+            for _ in batches:
                 try:
-                    results["runs"] += finished.next(max(0.0, deadline - time.monotonic()))
+                    runs = finished.next(max(0.0, deadline - time.monotonic()))
                 except multiprocessing.TimeoutError:
                     print("out of time; run again to go on")
                     return
+                results["runs"] += runs
                 save()
-                print(
-                    f"{time.strftime('%X')} group {number + 1} of {len(batches)}; {len(results['runs'])} runs"
-                )
+                for run in runs:
+                    print(
+                        time.strftime("%X"),
+                        *(run[name] for name in [*Job.__annotations__, "valid_perplexity"]),
+                    )
 
 
 def time_steps(corpus, device, arguments, rounds=5, block=4):
     """Median step times. The routers of one shape take turns, so that drift in the machine is shared."""
     corpus, timings = corpus.to(device), []
     for shape in HEADLINE:
-        jobs = [Job(router, *shape, arguments.steps, FIRST_RATES[0]) for router in COMPARED]
+        jobs = [Job(router, *shape, 1000, FIRST_RATES[0]) for router in COMPARED]
         trainers = [make_trainer(job, corpus, arguments.size) for job in jobs]
         blocks = [[time_block(trainer, block) for trainer in trainers] for _ in range(rounds + 1)]
         for job, trainer, times in zip(jobs, trainers, zip(*blocks[1:], strict=True), strict=True):
@@ -222,7 +267,8 @@ def parse():
     parser.add_argument("--minutes", type=float, default=1e5, help="stop training after this long")
     parser.add_argument("--steps", type=int, default=1400)
     parser.add_argument("--size", default="tiny", choices=SIZES)
-    parser.add_argument("--only", nargs="+", metavar="ROUTER", help="train these routers alone")
+    parser.add_argument("--plan", default="full", choices=PLANS)
+    parser.add_argument("--skip", nargs="+", default=[], metavar="PREFIX", help="do not train these routers")
     parser.add_argument(
         "--redo", nargs="+", default=[], metavar="PREFIX", help="first forget these routers' runs"
     )
@@ -254,7 +300,10 @@ def main():
     results["runs"] = [run for run in results["runs"] if not run["router"].startswith(tuple(arguments.redo))]
     save = partial(write_results, arguments.out, "latin-experiment", results)
     if "train" in arguments.parts:
-        results["machine"] = describe_machine("auto", device)
+        results["machine"] = (
+            describe_machine("auto", device) if device.type == "cuda" else "CPU, one thread a run"
+        )
+        results["plan"] = arguments.plan
         train_all(results, corpus, device, arguments, save)
     if "time" in arguments.parts:
         results["timings"][describe_machine("auto", device)] = time_steps(corpus, device, arguments)

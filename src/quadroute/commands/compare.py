@@ -10,13 +10,13 @@ from typing import Any
 
 from quadroute.commands.job import Job, open_job
 from quadroute.experiments.contestants import Contestant, RouterSpecs, find_contestants
-from quadroute.experiments.processes import joined, launched_count
 from quadroute.experiments.run import Run, measure
 from quadroute.experiments.settings import CHECKPOINT_EVERY, DEFAULT_ROUTERS, Settings, check_learning_rate
 from quadroute.experiments.trainer import Trainer
 from quadroute.report.table import cell
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_range
+from quadroute.runtime.processes import joined, launched_count
 from quadroute.runtime.progress import announce
 from quadroute.text.documents import Paths
 

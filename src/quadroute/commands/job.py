@@ -11,7 +11,6 @@ import torch
 
 from quadroute.experiments.contestants import Contestant
 from quadroute.experiments.precision import autocast, describe_machine
-from quadroute.experiments.processes import leads, wait_for_all
 from quadroute.experiments.run import Run
 from quadroute.experiments.settings import Settings
 from quadroute.report.comparison import comparison_page
@@ -19,6 +18,7 @@ from quadroute.report.page import write_page
 from quadroute.report.results import read_results, write_results
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.output import check_vacant, numbered_folder
+from quadroute.runtime.processes import leads, wait_for_all
 from quadroute.runtime.progress import announce
 from quadroute.text.corpus import Corpus, load_corpus
 from quadroute.text.documents import Paths, find_files

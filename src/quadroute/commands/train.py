@@ -11,13 +11,13 @@ from quadroute.commands.job import Job, open_job
 from quadroute.experiments.checkpoint import save_tensors
 from quadroute.experiments.contestants import RouterSpec, find_contestants
 from quadroute.experiments.language_model import LanguageModel
-from quadroute.experiments.processes import joined, launched_count, leads, wait_for_all
 from quadroute.experiments.run import Run, measure
 from quadroute.experiments.settings import CHECKPOINT_EVERY, MAX_SEED, Settings, check_learning_rate
 from quadroute.experiments.trainer import Trainer
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_range
 from quadroute.runtime.output import atomic_file
+from quadroute.runtime.processes import joined, launched_count, leads, wait_for_all
 from quadroute.text.documents import Paths
 
 

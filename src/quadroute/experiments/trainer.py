@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from quadroute.experiments.checkpoint import State, load_checkpoint, save_checkpoint
@@ -15,10 +15,10 @@ from quadroute.experiments.history import History, step_statistics
 from quadroute.experiments.language_model import LanguageModel
 from quadroute.experiments.layer_time import clock
 from quadroute.experiments.precision import autocast
-from quadroute.experiments.processes import leads, rank_and_count
 from quadroute.experiments.settings import Settings
 from quadroute.fitting import RouterFit, fit_router, load_fitted
 from quadroute.routers.balance import update_balance
+from quadroute.runtime.processes import leads, rank, summed, world_size
 from quadroute.runtime.progress import track
 from quadroute.text.corpus import Batches, Corpus
 
@@ -45,7 +45,7 @@ class Trainer:
             settings.steps, layers=len(self._moes), experts=settings.experts, device=self.device
         )
         self.run_step = GraphedStep(self._step) if settings.cuda_graph else self._step
-        self._rank, self._ranks = rank_and_count()
+        self._rank, self._ranks = rank(), world_size()
         self._batches = Batches(corpus.train, settings.batch, seed=seed)
         self._parallel = DistributedDataParallel(model) if self._ranks > 1 else model
         # A tensor, so that a CUDA graph reads the rate of the step that it replays.
@@ -116,8 +116,7 @@ class Trainer:
         return step_statistics(loss, self._moes, routings)
 
     def _save(self, path: Path) -> None:
-        if self._ranks > 1:
-            distributed.all_reduce(self.history.sums.div_(self._ranks))
+        summed(self.history.sums.div_(self._ranks))
         moments = self._optimizer.state_dict()["state"]
         progress = {
             "step": torch.tensor(self.step),
