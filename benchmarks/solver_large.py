@@ -29,7 +29,7 @@ def problems():
 
 def measure(Z, y):
     x = qr.nnls(Z, y).x
-    ours = min(timeit.repeat(lambda: qr.nnls(Z, y), number=1, repeat=4))
+    ours = min(timeit.repeat(lambda: qr.nnls(Z, y), number=1, repeat=10))
     # The pauses let the last contender's threads stop spinning.
     time.sleep(0.2)
     began = time.perf_counter()

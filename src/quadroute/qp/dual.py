@@ -12,7 +12,7 @@ from quadroute.qp.kernel.products import multiply
 from quadroute.qp.records import Settings
 
 _SAMPLE, _MIN_COUNT, _MIN_WORK = 3, 24, 400_000
-_MIN_SIZE, _MAX_SIZE = 12, 1024
+_MIN_SIZE, _MAX_SIZE = 6, 1024
 _DENSE_SHARE, _MIN_PIVOT = 0.7, 1e-4
 
 
