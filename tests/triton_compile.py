@@ -13,12 +13,15 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from quadroute.latin import seats_triton
 from quadroute.layer import rows_triton
+from quadroute.routers import scoring_triton
 
 
 def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):
     values = dict(zip(kernel.arg_names, args, strict=False)) | named
     fixed = {p.name: values[p.name] for p in kernel.params if p.is_constexpr or values[p.name] is None}
-    signature = {name: "constexpr" if name in fixed else mangle_type(values[name]) for name in kernel.arg_names}
+    signature = {
+        name: "constexpr" if name in fixed else mangle_type(values[name]) for name in kernel.arg_names
+    }
     for capability in map(int, sys.argv[1:]):
         target = GPUTarget("cuda", capability, 32)
         if triton.compile(ASTSource(kernel, signature, fixed), target, {"num_warps": num_warps}).asm["cubin"]:
@@ -38,7 +41,23 @@ def launch_rows():
     rows_triton.activate_backward(rows_triton.activate(x, weights, slots, True), x, weights, slots, True)
 
 
+def launch_scoring():
+    x, ids, table = (
+        torch.zeros(8, 64, dtype=torch.bfloat16),
+        torch.arange(8),
+        torch.zeros(9, 3, dtype=torch.int32),
+    )
+    for top_k, keys in ((1, (ids, None, None)), (2, (None, ids, ids > 0))):
+        scored = scoring_triton.score_candidates(x, x, torch.zeros(8), table[0], table, *keys, 4, top_k, 1.0)
+        candidates, logits, _, experts, _ = scored
+        weights, probabilities, _ = scoring_triton.weigh(x, x, candidates, logits, experts)
+        scoring_triton.weigh_backward(
+            weights, probabilities, x, x, candidates, experts, weights, probabilities
+        )
+
+
 if __name__ == "__main__":
     JITFunction.run = compile_only
     launch_seats()
     launch_rows()
+    launch_scoring()

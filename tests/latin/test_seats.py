@@ -40,7 +40,9 @@ def test_everyone_is_seated_within_capacity(kind):
         assert chosen.min() >= 0
         assert (chosen.sort().values.diff() > 0).all()
         assert torch.equal(load, chosen.flatten().bincount(minlength=labels))
-        assert load.max() <= max(math.ceil(factor * items * picks / labels), picks * math.ceil(items / labels))
+        assert load.max() <= max(
+            math.ceil(factor * items * picks / labels), picks * math.ceil(items / labels)
+        )
 
 
 @pytest.mark.parametrize("items", [500, 20_000])
@@ -62,7 +64,8 @@ def test_with_room_to_spare_each_item_gets_its_best():
 
 
 @pytest.mark.parametrize(
-    ("items", "labels", "picks"), [(2048, 64, 1), (2048, 64, 4), (4096, 256, 8), (65536, 8, 2), (65536, 256, 2)]
+    ("items", "labels", "picks"),
+    [(2048, 64, 1), (2048, 64, 4), (4096, 256, 8), (65536, 8, 2), (65536, 256, 2)],
 )
 def test_few_items_are_forced_off_their_candidates(items, labels, picks):
     scores, candidates = problem("random", items, picks + 1, labels)
@@ -87,12 +90,16 @@ def test_few_items_are_forced_off_their_candidates(items, labels, picks):
         ),
     ],
 )
-def test_the_gpu_seats_as_the_cpu_does(kernel_device, kind, rows, length, labels, picks, size, factor, masked):
+def test_the_gpu_seats_as_the_cpu_does(
+    kernel_device, kind, rows, length, labels, picks, size, factor, masked
+):
     seats_triton = pytest.importorskip("quadroute.latin.seats_triton")
     items = rows * length
     queue = (torch.randperm(items), torch.tensor(items * 3 // 4)) if masked else (None, None)
     tensors = (*problem(kind, items, size, labels), *queue)
     expected = seats_numba.seat(*tensors, rows, picks, labels, factor, *BONUS)
     moved = (None if tensor is None else tensor.to(kernel_device) for tensor in tensors)
-    for found, wanted in zip(seats_triton.seat(*moved, rows, picks, labels, factor, *BONUS), expected, strict=True):
+    for found, wanted in zip(
+        seats_triton.seat(*moved, rows, picks, labels, factor, *BONUS), expected, strict=True
+    ):
         assert torch.equal(found.cpu(), wanted)

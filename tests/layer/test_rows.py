@@ -26,7 +26,9 @@ def agree(name, device, *args, tolerance=0.0):
         pytest.param(50_001, 8, 384, 96, torch.bfloat16, True, 5e-2, marks=pytest.mark.gpu),
     ],
 )
-def test_the_gpu_kernels_match_the_cpu(kernel_device, padded, tokens, top_k, num_experts, width, dtype, gated, tolerance):
+def test_the_gpu_kernels_match_the_cpu(
+    kernel_device, padded, tokens, top_k, num_experts, width, dtype, gated, tolerance
+):
     experts = torch.rand(tokens, num_experts + 1).argsort(1)[:, :top_k] - 1
     capacity = padded * (int((experts.flatten() + 1).bincount(minlength=2)[1:].max()) + 2)
     slots, places, _ = agree("number_rows", kernel_device, experts, num_experts, capacity)

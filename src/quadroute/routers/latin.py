@@ -1,5 +1,6 @@
 """Routing among a few candidates that orthogonal Latin squares give each token, with a seat for everyone."""
 
+import warnings
 from typing import Any, Literal
 
 import torch
@@ -7,14 +8,29 @@ from torch import Tensor
 
 from quadroute.latin.seats import MAX_CANDIDATES, SCORE_UNIT, per_mille, seat, seat_count
 from quadroute.routers.linear import LinearRouter
-from quadroute.routers.routing import Choice, count_load
+from quadroute.routers.routing import Choice
+from quadroute.routers.scoring import Weigh, score_candidates
 from quadroute.routers.table import CellTable
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
 
+_AVERAGE_RATE = 0.1
+_LEAST_LOAD = 1e-3
+_FEW_SPARE_SEATS = 4
+_ROW_LOAD = 0.5
+_BONUS = (1 * SCORE_UNIT, 4 * SCORE_UNIT)
+
 
 class LatinRouter(LinearRouter):
-    average: Tensor
+    """A causal router that never drops a token, and in training never passes a fixed capacity.
+
+    A token's `key` names a cell of orthogonal Latin squares, which names its `candidates`. It picks the best
+    `top_k` by `logit - tau * log(load) + bias`, with `prior` more for the cell's first `top_k`. In training
+    it then takes seats, of which each expert has about `capacity_factor` times its even share.
+    `seats=False` and `design="random"` are for ablations.
+    """
+
+    log_load: Tensor
 
     def __init__(
         self,
@@ -29,6 +45,7 @@ class LatinRouter(LinearRouter):
         capacity_factor: float = 1.1,
         tau: float = 1.0,
         bias_rate: float = 0.01,
+        prior: float = 2.0,
         seats: bool = True,
         design: Literal["latin", "random"] = "latin",
     ) -> None:
@@ -37,22 +54,23 @@ class LatinRouter(LinearRouter):
         check_range(f"candidates, with top_k={top_k},", size, top_k, min(num_experts, MAX_CANDIDATES))
         check_choice("key", key, ("token", "position"))
         check_choice("design", design, ("latin", "random"))
-        check_range("capacity_factor", capacity_factor, 1, 1e6)
-        check_range("tau", tau, 0)
-        check_range("bias_rate", bias_rate, 0)
+        check_range("capacity_factor", capacity_factor, 1, 1e4)
+        for name, value in (("tau", tau), ("bias_rate", bias_rate), ("prior", prior)):
+            check_range(name, value, 0, 100)
         self.candidates, self.key, self.capacity_factor = size, key, capacity_factor
-        self.tau, self.bias_rate, self.seats = tau, bias_rate, seats
+        self.tau, self.bias_rate, self.prior, self.seats = tau, bias_rate, prior, seats
         self.needs_updates = bool(tau or bias_rate)
+        self._warned_of_seats = False
         counts = token_counts if key == "token" else None
         self.table = CellTable(
-            num_experts, size, top_k=top_k, token_counts=counts, seed=seed, row_load=0.5, design=design
+            num_experts, size, top_k=top_k, token_counts=counts, seed=seed, row_load=_ROW_LOAD, design=design
         )
-        self.register_buffer("average", torch.empty(num_experts, dtype=torch.float32))
+        self.register_buffer("log_load", torch.empty(num_experts, dtype=torch.float32))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.average.fill_(1)
+        self.log_load.zero_()
 
     @property
     def uses_positions(self) -> bool:  # type: ignore[override]
@@ -63,41 +81,44 @@ class LatinRouter(LinearRouter):
         return 2 * self.dim * self.candidates
 
     def route(self, tokens: Tokens) -> Choice:
-        if self.key == "position":
-            candidates = self.table.cells[tokens.positions % len(self.table.cells)]
-        else:
-            candidates = self.table(tokens.ids, tokens.positions)
-        listed, logits = candidates.long(), self.logits(tokens.x)
-        scores = (logits.detach() + self.bias - self.tau * (self.average + 1e-3).log()).gather(1, listed)
-        experts = tokens.without_padding(listed.gather(1, scores.topk(self.top_k).indices))
-        wanted, capacity = count_load(experts, self.num_experts), None
+        x, weight, mask, table = tokens.x, self.weight, tokens.mask, self.table
+        ids = tokens.ids if self.key == "token" else None
+        # Without padding, the kernel counts positions itself.
+        positions = tokens.positions if mask is not None and self.uses_positions else tokens.given_positions
+        correction = self.bias.sub(self.log_load, alpha=self.tau)
+        candidates, logits, scores, experts, wanted = score_candidates(
+            x.detach(), weight.detach(), correction, table.starts, table.cells, ids, positions, mask,
+            tokens.length, self.top_k, self.prior,
+        )  # fmt: skip
+        load, capacity = wanted, None
         if self.training and self.seats:
-            factor = per_mille(self.capacity_factor)
-            queue = (None, None) if tokens.mask is None else (tokens.order, tokens.count)
-            experts, _ = seat(
-                scores,
-                candidates,
-                *queue,
-                tokens.rows,
-                self.top_k,
-                self.num_experts,
-                factor,
-                2 * SCORE_UNIT,
-                0,
-            )
-            capacity = min(len(scores), seat_count(len(scores), self.top_k, self.num_experts, factor))
-        off = (experts[:, :, None] != listed[:, None]).all(-1)
-        picked, offered = logits.gather(1, experts.clamp(min=0)), logits.gather(1, listed)
-        if self.top_k == 1:
-            weights = (
-                picked - torch.cat([offered, picked.where(off, -torch.inf)], 1).logsumexp(1, True)
-            ).exp()
-        else:
-            weights = picked.softmax(-1)
-        forced = tokens.mean(off.any(-1).float())
-        return Choice(experts, weights, None, capacity, offered.softmax(-1), candidates, wanted, forced)
+            experts, load, capacity = self._seat(scores, candidates, tokens)
+        weights, probabilities, forced = Weigh.apply(x, weight, candidates, logits, experts)
+        forced = forced / (max(x.shape[0], 1) if mask is None else tokens.count.clamp(min=1))
+        return Choice(experts, weights, None, capacity, probabilities, candidates, wanted, forced, load=load)
 
     def balance(self, load: Tensor, signal: Tensor) -> None:
+        # Seats even out `load` whatever the router wants, so the state follows the loads without them.
         mean = signal.mean()
-        self.average += 0.1 * (signal / mean - self.average).where(mean > 0, 0)
+        average = self.log_load.exp().lerp((signal / mean).float() + _LEAST_LOAD, _AVERAGE_RATE)
+        self.log_load.copy_(average.log().where(mean > 0, self.log_load))
         self.nudge_bias(signal, self.bias_rate)
+
+    def _seat(self, scores: Tensor, candidates: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, int]:
+        count, sizes = scores.shape[0], (self.top_k, self.num_experts, per_mille(self.capacity_factor))
+        queue = (None, None) if tokens.mask is None else (tokens.order, tokens.count)
+        experts, load = seat(scores, candidates, *queue, tokens.rows, *sizes, *_BONUS)
+        capacity = min(count, seat_count(count, *sizes))
+        if not torch.compiler.is_compiling() and not self._warned_of_seats and capacity < count:
+            self._check_spare_seats(count, capacity)
+        return experts, load, capacity
+
+    def _check_spare_seats(self, count: int, capacity: int) -> None:
+        share = count * self.top_k / self.num_experts
+        if capacity - share <= _FEW_SPARE_SEATS - 1:
+            self._warned_of_seats = True
+            warnings.warn(
+                f"{count} tokens leave each of {self.num_experts} experts {capacity - share:.0f} spare seats, so many "
+                f"are forced off their candidates; use larger batches or capacity_factor={1 + _FEW_SPARE_SEATS / share:.2f}",
+                stacklevel=1,
+            )

@@ -6,15 +6,20 @@ import numpy as np
 import torch
 from numba import types
 from numba.extending import overload
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 # Lets sums vectorise, but keeps NaN and infinity, which must reach the loss.
 FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
 KERNEL = {"cache": True, "nogil": True, "fastmath": FAST_MATH, "error_model": "numpy"}
+# For a kernel's steps. Without reference counts, which they do not need, a call costs nothing.
+INLINE = {"forceinline": True, "fastmath": FAST_MATH, "error_model": "numpy", "_nrt": False}
 
 
 def array(tensor: torch.Tensor) -> np.ndarray:
     """A contiguous array for `load` and `store`. Float16 is widened, so it can only be read."""
-    tensor = tensor.detach().contiguous()
+    # `numpy()` marks a storage as never resizable, and FSDP frees a parameter by resizing it.
+    # So an alias takes the mark.
+    tensor = from_dlpack(to_dlpack(tensor.detach().contiguous()))
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.uint16).numpy()
     return (tensor.float() if tensor.dtype == torch.float16 else tensor).numpy()

@@ -1,0 +1,176 @@
+import copy
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch.nn.functional import gelu, silu
+
+import quadroute as qr
+from quadroute.routers.presets import ROUTERS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*spare seats")
+DIM = 16
+
+
+def layer(name="latin", experts=6, top_k=2, hidden=24, **options):
+    return qr.MoE(ROUTERS[name](DIM, experts, top_k=top_k, token_counts=None, seed=0), hidden, **options)
+
+
+def batch(device="cpu", rows=3, length=21, dtype=torch.float32):
+    x = torch.randn(rows, length, DIM, device=device, dtype=dtype, requires_grad=True)
+    return x, torch.randint(50, (rows, length), device=device)
+
+
+def every_expert_on_every_token(moe, x, routing):
+    hidden = torch.einsum("td,edh->teh", x.flatten(0, 1).float(), moe.experts.up.float())
+    gate, up = hidden.chunk(2, -1)
+    active = silu(gate) * up if moe.experts.gated else gelu(hidden, approximate="tanh")
+    return torch.einsum("teh,ehd,te->td", active, moe.experts.down.float(), routing.dense()).view(x.shape)
+
+
+@pytest.mark.parametrize("dispatch", ["auto", "packed", "fixed"])
+@pytest.mark.parametrize("name", ["latin", "switch", "simplex"])
+@pytest.mark.parametrize(
+    ("activation", "dtype", "tolerance"),
+    [("swiglu", torch.float32, 2e-5), ("gelu", torch.float32, 2e-5), ("swiglu", torch.bfloat16, 6e-2)],
+)
+def test_outputs_and_gradients_match_a_naive_layer(device, dispatch, name, activation, dtype, tolerance):
+    moe = layer(name, experts=40, activation=activation, dispatch=dispatch).to(device, dtype)
+    x, ids = batch(device, dtype=dtype)
+    y, routing = moe(x, ids, mask=torch.rand(ids.shape, device=device) < 0.6)
+    assert (routing.load == 0).any() or name == "latin"
+    expected = every_expert_on_every_token(moe, x, routing).to(dtype)
+    pull, inputs = torch.randn_like(y), [x, *moe.parameters()]
+    found, wanted = (torch.autograd.grad(out, inputs, pull, retain_graph=True) for out in (y, expected))
+    torch.testing.assert_close((y, found), (expected, wanted), atol=tolerance, rtol=tolerance)
+
+
+def test_expert_gradients_pass_gradcheck():
+    moe = layer(experts=3, hidden=2).double()
+    x, weights = torch.randn(4, DIM).double().requires_grad_(), torch.rand(4, 2).double().requires_grad_()
+    picks = torch.tensor([[0, 1], [2, -1], [-1, -1], [1, 2]])
+    assert torch.autograd.gradcheck(lambda x, weights: moe.experts(x, picks, weights), (x, weights))
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_activations_are_right_far_from_zero_and_keep_nan(activation):
+    moe = layer(activation=activation)
+    x, ids = batch()
+    y, routing = moe(300 * x, ids)
+    expected = every_expert_on_every_token(moe, 300 * x, routing)
+    assert (y - expected).abs().max() < 1e-5 * expected.abs().max()
+    assert moe(x * torch.nan, ids)[0].isnan().all()
+
+
+def test_shared_experts_add_to_real_tokens_only():
+    moe, (x, ids) = layer(shared_experts=2), batch()
+    mask = torch.rand(ids.shape) < 0.7
+    y, routing = moe(x.where(mask[..., None], torch.nan), ids, mask=mask)
+    y.sum().backward()
+    torch.testing.assert_close(
+        y, (every_expert_on_every_token(moe, x, routing) + moe.shared(x)) * mask[..., None]
+    )
+    assert all(parameter.grad.isfinite().all() for parameter in moe.parameters())
+
+
+def test_a_recorded_routing_is_replayed():
+    moe, (x, ids) = layer(), batch()
+    with torch.no_grad():
+        _, recorded = moe(torch.randn_like(x), ids)
+    y, _ = moe(x, routing=recorded)
+    torch.testing.assert_close(y, every_expert_on_every_token(moe, x, recorded))
+    with pytest.raises(ValueError, match="the routing is of"):
+        moe(x[:1], routing=recorded)
+
+
+def test_padding_share_counts_empty_rows():
+    x, ids = batch(rows=4, length=30)
+    fixed, packed = layer(dispatch="fixed"), layer(dispatch="packed")
+    assert fixed.padding_share(fixed(x, ids)[1]) == pytest.approx(1 - 240 / (6 * 44))
+    assert packed.padding_share(packed(x, ids)[1]) == 0
+
+
+@pytest.mark.parametrize("dispatch", ["packed", "fixed"])
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
+def test_an_empty_batch_has_zero_gradients(device, dispatch, shape):
+    moe = layer(dispatch=dispatch).to(device)
+    moe(*batch(device, *shape))[0].sum().backward()
+    assert all((parameter.grad == 0).all() for parameter in moe.parameters())
+
+
+def test_autocast_multiplies_in_bfloat16(device):
+    moe, (x, ids) = layer().to(device), batch(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        y, routing = moe(x, ids)
+    y.sum().backward()
+    assert (y.dtype, routing.weights.dtype, x.grad.dtype) == (torch.bfloat16, torch.float32, torch.float32)
+    torch.testing.assert_close(y.float(), every_expert_on_every_token(moe, x, routing), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("picks", "capacity", "cause"), [([[6]], None, "does not have"), ([[0], [0]], 1, "capacity")]
+)
+def test_a_routing_that_does_not_fit_is_refused(picks, capacity, cause):
+    picks = torch.tensor(picks)
+    with pytest.raises(ValueError, match=cause):
+        layer().experts(torch.randn(len(picks), DIM), picks, torch.ones(picks.shape), capacity)
+
+
+@pytest.mark.parametrize(("dispatch", "masked"), [("auto", False), ("fixed", True)])
+def test_the_latin_layer_compiles_whole_and_once(device, dispatch, masked):
+    torch._dynamo.reset()
+    plain = layer(dispatch=dispatch).to(device)
+    moe = copy.deepcopy(plain)
+    compiled = torch.compile(moe, fullgraph=True)
+    for step in range(3):
+        x, ids = batch(device)
+        mask = torch.rand(ids.shape, device=device) < 0.8 if masked else None
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            outputs = [model(x, ids, mask=mask)[0] for model in (compiled, plain)]
+        sum(outputs).square().sum().backward()
+        for model in (moe, plain):
+            qr.update_balance(model)
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (moe, plain)))
+        torch.testing.assert_close(moe.state_dict(), plain.state_dict())
+    assert moe.router.bias.any()
+
+
+def training_step(moe, x, ids, mask):
+    moe.zero_grad()
+    y, routing = moe(x, ids, mask=mask)
+    (y.float().square().mean() + routing.loss).backward()
+    qr.update_balance(moe)
+    return y.detach()
+
+
+@pytest.mark.triton
+def test_a_latin_step_needs_no_value_on_the_host():
+    # Fake tensors have no values, so any step that reads one, or whose shape depends on one, fails.
+    with FakeTensorMode():
+        moe, (x, ids) = layer(dispatch="fixed"), batch()
+        assert training_step(moe, x, ids, ids > 3).shape == x.shape
+        with pytest.raises(DataDependentOutputException):
+            moe.experts.up.grad.sum().item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_latin_step_replays_as_a_cuda_graph(dtype):
+    moe = layer(experts=8).to("cuda", dtype)
+    x, ids = batch("cuda", 8, 100, dtype)
+    x, mask = x.detach(), ids > 3
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        training_step(moe, x, ids, mask)
+    torch.cuda.synchronize()
+    plain = copy.deepcopy(moe)
+    with torch.cuda.graph(graph, stream=stream):
+        y = training_step(moe, x, ids, mask)
+    for _ in range(3):
+        x.normal_(), ids.random_(50), mask.bernoulli_(0.8)
+        graph.replay()
+        torch.testing.assert_close(y, training_step(plain, x, ids, mask))
+        torch.testing.assert_close(moe.experts.up.grad, plain.experts.up.grad)
+        torch.testing.assert_close(moe.state_dict(), plain.state_dict())
