@@ -23,8 +23,8 @@ class _Count(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, tally: Tensor, load: Tensor, signal: Tensor) -> Tensor:
-        ctx.save_for_backward(load, signal)
+    def forward(ctx: Any, weights: Tensor, tally: Tensor, load: Tensor, signal: Tensor | None) -> Tensor:
+        ctx.save_for_backward(load, load if signal is None else signal)
         return weights.clone()
 
     @staticmethod
@@ -40,8 +40,6 @@ class Router(nn.Module):
 
     #: Set this if routes can depend on `tokens.positions`, so that decoding without them is an error.
     uses_positions: bool = False
-    #: Set this if `update_balance` must be called, so that forgetting it gives a warning.
-    needs_updates: bool = False
 
     def __init__(self, dim: int, num_experts: int, *, top_k: int = 1) -> None:
         super().__init__()
@@ -49,9 +47,12 @@ class Router(nn.Module):
         check_range("num_experts", index(num_experts), 1, MAX_EXPERTS)
         check_range(f"top_k, with {num_experts} experts,", index(top_k), 1, num_experts)
         self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
-        self._unbalanced_calls = 0
+        #: Whether forgetting `update_balance` gives a warning.
+        self.needs_updates = type(self).balance is not Router.balance
+        self._unbalanced_calls = 0  # or -1 after the first update
         # Not a buffer, which DDP would overwrite with rank 0's.
         self._tally = _tally(torch.zeros(2, num_experts, dtype=torch.float64))
+        self.register_load_state_dict_post_hook(_follow_state)
 
     def route(self, tokens: Tokens) -> Choice:
         """Choose experts and weights. This must not change any state."""
@@ -88,9 +89,10 @@ class Router(nn.Module):
         choice = self.route(tokens)
         experts, weights, load = self._tidy(choice, tokens)
         if self.training and torch.is_grad_enabled():
-            weights = _Count.apply(
-                weights, self._tally, load, load if choice.signal is None else choice.signal
-            )
+            # FSDP and accelerate move a model's tensors without telling its modules.
+            if self._tally.device != weights.device:
+                self._move_tally(weights.device)
+            weights = _Count.apply(weights, self._tally, load, choice.signal)
             self._remind()
         shape, zero = (*x.shape[:-1], self.top_k), weights.new_zeros(())
         return Routing(
@@ -134,27 +136,32 @@ class Router(nn.Module):
         self._unbalanced_calls += 1
         if self._unbalanced_calls == _CALLS_BEFORE_WARNING:
             warnings.warn(
-                "quadroute routers are training without balance updates; call quadroute.update_balance(model) "
-                "after each optimiser step, or quadroute.attach(model, optimizer) once",
+                "quadroute routers are training without balance updates; call "
+                "quadroute.update_balance(model) after each optimiser step, or "
+                "quadroute.attach(model, optimizer) once, or give a Trainer "
+                "callbacks=[quadroute.pretrained.BalanceCallback()]",
                 stacklevel=1,
             )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self._buffers)
+        before = [
+            (module, *named) for module in self.modules() for named in module.named_buffers(recurse=False)
+        ]
         super()._apply(fn, recurse)
-        for name, old in before.items():
-            new = self._buffers[name]
+        for module, name, old in before:
+            new = module.get_buffer(name)
             # bfloat16 cannot hold a bias step of 0.001.
-            if old is not None and new is not None and new.dtype != old.dtype:
-                self._buffers[name] = old.to(new.device)
+            if new.dtype != old.dtype:
+                setattr(module, name, old.to(new.device))
         self._move_tally(fn(self._tally.detach()).device)
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        # With assign=True, loading is what takes a router off the meta device.
-        for tensor in (*self.parameters(recurse=False), *self.buffers(recurse=False)):
-            self._move_tally(tensor.device)
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # With assign=True, a checkpoint that was cast whole would otherwise decide the buffers' precision.
+        for name, buffer in self.named_buffers(prefix.removesuffix("."), recurse=False):
+            if name in state:
+                state[name] = state[name].to(buffer.dtype)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _move_tally(self, device: torch.device) -> None:
         counts = self._tally.grad
@@ -166,6 +173,12 @@ class Router(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._move_tally(self._tally.device)
+
+
+def _follow_state(router: Router, _: object) -> None:
+    """With assign=True, loading is what takes a router off the meta device."""
+    for tensor in (*router.parameters(), *router.buffers())[-1:]:
+        router._move_tally(tensor.device)
 
 
 def _tally(counts: Tensor) -> Tensor:

@@ -85,6 +85,8 @@ def _per_token(
     """Flatten one value for each token. `shared` lets a single row stand for all."""
     if values is None:
         return None
+    if not isinstance(values, Tensor):
+        raise ValueError(f"{name} must be a tensor, got {type(values).__name__}")
     shape = x.shape[:-1]
     if shared and x.ndim == 3 and values.shape in (shape[1:], (1, shape[1])):
         values = values.expand(shape)

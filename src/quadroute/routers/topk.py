@@ -47,9 +47,12 @@ class TopKRouter(LinearRouter):
         self.z_loss, self.noise, self.capacity_factor = z_loss, noise, capacity_factor
         for name in ("rate", "z_loss", "noise"):
             check_range(name, getattr(self, name), 0)
+        if balance == "quantile":
+            check_range("rate, for quantile balancing,", self.rate, 0, 1)
         if capacity_factor is not None:
             check_range("capacity_factor", capacity_factor, 0.001, 1e6)
-        self.needs_updates = balance in ("loss-free", "quantile")
+        self.biased = balance in ("loss-free", "quantile")
+        self.needs_updates = self.biased or noise > 0
         self.register_buffer("updates", torch.empty((), dtype=torch.int64))
         self.reset_parameters()
 
@@ -62,8 +65,9 @@ class TopKRouter(LinearRouter):
         if self.training and self.noise:
             logits = logits + self.noise * self._uniform(tokens)
         logs = logits.log_softmax(-1) if self.score == "softmax" else logsigmoid(logits)
-        scores, probabilities = logs.exp(), logs.softmax(-1)
-        experts = (scores + self.bias if self.needs_updates else logs).detach().topk(self.top_k).indices
+        scores = logs.exp()
+        probabilities = scores if self.score == "softmax" else logs.softmax(-1)
+        experts = (scores + self.bias if self.biased else logs).detach().topk(self.top_k).indices
         # Renormalising a single weight would leave the router with no gradient.
         weights = scores.gather(1, experts) if self.top_k == 1 else logs.gather(1, experts).softmax(-1)
         experts = tokens.without_padding(experts)
@@ -85,10 +89,12 @@ class TopKRouter(LinearRouter):
             self.nudge_bias(load, self.rate)
         if self.method == "quantile":
             target = signal * self.top_k / load.sum().clamp(min=1)
-            self.bias += self.rate * seen * (target - target.mean() - self.bias)
+            step = target - target.mean() - self.bias
+            # One overflowed batch, which a gradient scaler skips, must not spoil the bias for good.
+            self.bias += self.rate * step.where(seen & step.isfinite(), 0)
 
     def _uniform(self, tokens: Tokens) -> Tensor:
-        """Noise that is a function of update, row, rank and expert: padding and recomputation cannot move it."""
+        """Noise from the update, row, rank and expert, so that padding and recomputation cannot move it."""
         rows = torch.arange(tokens.rows, device=tokens.x.device)[:, None].expand(-1, tokens.length).flatten()
         token = scramble(scramble(scramble(self.updates) + rows) + tokens.ranks)
         return (
