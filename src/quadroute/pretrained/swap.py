@@ -1,0 +1,138 @@
+"""Put quadroute's routers into a transformers MoE, and load a model that was saved that way."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from os import PathLike
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging
+
+from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.families import family_of
+from quadroute.pretrained.storage import bars_on_terminal_only
+from quadroute.pretrained.swap_gate import SwappedGate, connect
+from quadroute.routers.base import Router
+from quadroute.routers.factories import build_router
+from quadroute.routers.presets import ROUTERS
+from quadroute.runtime.errors import InputError, check_choice
+
+FORMAT = 1
+_GATE_TENSOR = re.compile(r"model\.layers\.(\d+)\.\w+\.(?:gate|router)\.(.+)")
+
+
+def swap_routers(
+    model: Any,
+    router: str | Callable[..., Router] = "latin",
+    *,
+    token_counts: Any = None,
+    seed: int = 0,
+    **options: Any,
+) -> Any:
+    """Replace every router of a causal language model with an untrained one, in place, and return the model.
+
+    This discards what the old routers learned, so a pretrained model must be trained again. `router` is a
+    name or a class; `options` go to it. Layer N gets the seed `seed + N`.
+    """
+    config, family = model.config, family_of(model.config.model_type)
+    blocks = _blocks(model)
+    if any(isinstance(getattr(block, family.router), SwappedGate) for block in blocks.values()):
+        raise InputError("this model's routers are already swapped")
+    if isinstance(router, str):
+        check_choice("router", router, ROUTERS)
+    elif isinstance(router, nn.Module):
+        raise InputError("pass a router's name or class, not an instance: every layer needs its own")
+    # A class is never recorded: loading a checkpoint must not import what it names.
+    record = (
+        {"router": router, "options": options} if isinstance(router, str) else {"router": None, "options": {}}
+    )
+    record = json.loads(json.dumps({"format": FORMAT, **record}))
+    build = partial(
+        build_router,
+        partial(ROUTERS[router] if isinstance(router, str) else router, **options),
+        config.hidden_size,
+        family.num_experts(config),
+        top_k=config.num_experts_per_tok,
+        token_counts=token_counts,
+    )
+    scale = config.routed_scaling_factor if family.sigmoid else 1.0
+    gates = {index: SwappedGate(build(seed=seed + index), scale) for index in blocks}
+    for index, block in blocks.items():
+        old = getattr(block, family.router).weight
+        setattr(block, family.router, gates[index].to(old.device, old.dtype).train(block.training))
+    connect(model, gates)
+    # The stock auxiliary loss would score choices that the new routers do not make.
+    config.output_router_logits, config.quadroute = False, record
+    return model
+
+
+def load_swapped(
+    path: str | PathLike[str], router: Callable[..., Router] | None = None, **options: Any
+) -> Any:
+    """Load what `save_pretrained` wrote after `swap_routers`. `options` go to `from_pretrained`.
+
+    A router of your own must be passed again as `router`.
+    """
+    checkpoint = Checkpoint(path)
+    record = checkpoint.settings.get("quadroute")
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        raise InputError(f"{path} was not saved after this version's swap_routers; its config has {record=}")
+    if router is None and record["router"] is None:
+        raise InputError(f"{path} has routers of a class of its own; pass that class as router=")
+    states = _gate_states(checkpoint)
+    model = _load_all_but_gates(checkpoint, options)
+    if router is None:
+        swap_routers(model, record["router"], **record["options"])
+    else:
+        swap_routers(model, router)
+    for index, block in _blocks(model).items():
+        getattr(block, checkpoint.family.router).load_state_dict(states[index])
+    return model
+
+
+def _blocks(model: Any) -> dict[int, Any]:
+    if not hasattr(model, "lm_head"):
+        raise InputError(f"swap_routers takes a causal language model, got a {type(model).__name__}")
+    blocks = map(family_of(model.config.model_type).moe_block, model.base_model.layers)
+    return {index: block for index, block in enumerate(blocks) if block is not None}
+
+
+def _gate_states(checkpoint: Checkpoint) -> dict[int, dict[str, Tensor]]:
+    """Read apart from the rest, which transformers casts to one type and fits to the stock shapes."""
+    checkpoint.fetch_weights()
+    states: dict[int, dict[str, Tensor]] = defaultdict(dict)
+    for name, entry in checkpoint.entries.items():
+        if match := _GATE_TENSOR.fullmatch(name):
+            with safe_open(entry.file, "pt") as file:
+                # Granite's stock router weight has a longer name on disk.
+                states[int(match[1])][match[2].removeprefix("layer.")] = file.get_tensor(name)
+    return states
+
+
+def _load_all_but_gates(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    with bars_on_terminal_only(), _no_load_report(), torch.random.fork_rng(devices=[]):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
+        )
+    unset = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if lost := sorted(name for name in unset if not _GATE_TENSOR.fullmatch(name)):
+        raise InputError(f"{checkpoint.name} lacks {len(lost)} of the model's tensors, such as {lost[0]}")
+    return model
+
+
+@contextmanager
+def _no_load_report() -> Iterator[None]:
+    """It would call the routers missing, just before they are loaded."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
