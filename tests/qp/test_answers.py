@@ -60,6 +60,12 @@ def test_hostile_problems_are_all_solved(path):
         assert fault(case, case.solve(method=path).x) is None, seed
 
 
+@pytest.mark.parametrize("seed", [17754, 18226])
+def test_cg_starts_again_after_drifting_along_a_null_space(seed):
+    case = hostile(seed)
+    assert fault(case, case.solve(method="cg").x) is None
+
+
 def test_public_problems_reach_their_references(data, path):
     files = sorted(data.glob("qp*/*.npz"))
     assert files

@@ -15,7 +15,7 @@ from quadroute.qp.preconditioners import diagonal_weights, user_inverse
 from quadroute.qp.problem import Problem, build_problem
 from quadroute.qp.projected_steps import projected_steps
 from quadroute.qp.records import Batch, Outcome, Settings
-from quadroute.qp.status import INACCURATE, OPTIMAL
+from quadroute.qp.status import INACCURATE, OPTIMAL, UNBOUNDED
 
 # A batch is solved in parts whose vectors stay in cache, so time and memory grow no faster than the batch.
 _PART_NUMBERS = {"cpu": 2**17, "cuda": 2**24}
@@ -78,8 +78,15 @@ def _solve_sound(problem: Problem, x: Tensor, is_warm: bool, inverse: Inverse) -
     outcome.counts[2] += products
     outcome.counts[0] = torch.where(status == OPTIMAL, outcome.counts[0], status)
     for p in (outcome.counts[0] == INACCURATE).nonzero()[:, 0].tolist():
-        one, (_, pivots, products) = problem.one(p), outcome.counts[:, p].tolist()
-        aim = settings.tol / (4 if settings.single else 2)
-        descent = Descent(one, ConjugateFaces(one, inverse), outcome.x[p : p + 1], aim, pivots, products)
-        outcome.put([p], descent.run())
+        result = _descend(problem.one(p), outcome.x[p : p + 1], outcome.counts[:, p], inverse)
+        if int(result.counts[0]) in (INACCURATE, UNBOUNDED):
+            # On singular faces CG can drift to a huge x, which then looks like a ray or cannot be refined.
+            result = _descend(problem.one(p), x[p : p + 1], result.counts[:, 0], inverse)
+        outcome.put([p], result)
     return outcome
+
+
+def _descend(problem: Problem, x: Tensor, counts: Tensor, inverse: Inverse) -> Outcome:
+    _, pivots, products = counts.tolist()
+    aim = problem.settings.tol / (4 if problem.settings.single else 2)
+    return Descent(problem, ConjugateFaces(problem, inverse), x, aim, pivots, products).run()

@@ -98,5 +98,6 @@ def _array(value: Any) -> np.ndarray:
 
 def _doubles(value: Any) -> Any:
     if isinstance(value, Tensor):
-        value = value.detach().to("cpu", torch.float64).numpy()
+        # Tensor.numpy would pin a parameter's storage, which FSDP needs to resize.
+        value = np.from_dlpack(value.detach().to("cpu", torch.float64))
     return None if value is None else np.ascontiguousarray(value)
