@@ -94,7 +94,7 @@ class _Trial:
 
     def batch(self, seed: int = 0, rows: int = _ROWS, length: int = _LENGTH) -> tuple[Tensor, Tensor]:
         """Features that bfloat16 holds exactly, leaning one way so that loads are uneven, and token ids."""
-        draw = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+        draw: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
         x = torch.randn(rows, length, self.original.dim, **draw) + torch.randn(self.original.dim, **draw)
         ids = torch.randint(self.vocab_size, (rows, length), **draw)
         return x.bfloat16().float().to(self.device), ids.to(self.device)
@@ -102,7 +102,7 @@ class _Trial:
 
 def _route(router: Router, x: Tensor, ids: Tensor, **given: Any) -> Routing:
     torch.manual_seed(0)
-    return router(x, token_ids=ids, **given)  # type: ignore[no-any-return]
+    return router(x, token_ids=ids, **given)
 
 
 def _task_loss(routing: Routing) -> Tensor:
@@ -214,7 +214,8 @@ def _empty_batch(trial: _Trial) -> None:
 def _checkpointing(trial: _Trial) -> None:
     x, ids = trial.batch()
     for reentrant in (True, False):
-        plain, router, passes = trial.router(), trial.router(), []
+        plain, router = trial.router(), trial.router()
+        passes: list[Routing] = []
 
         def loss(x: Tensor, router: Router = router, passes: list[Routing] = passes) -> Tensor:
             passes.append(router(x, token_ids=ids))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 def carry_loss(weights: Tensor, loss: Tensor, factor: Tensor) -> Tensor:
     """`weights`, whose backward pass also runs as if `factor * loss` were part of the objective."""
-    return _Carry.apply(weights, loss, factor.to(loss)) if loss.requires_grad else weights  # type: ignore[no-any-return]
+    return _Carry.apply(weights, loss, factor.to(loss)) if loss.requires_grad else weights
 
 
 class _Carry(torch.autograd.Function):

@@ -121,7 +121,7 @@ class SplitExperts(nn.Module):
         torch._assert_async((blocks[:, 0, -1, 0] == 0).all(), _REFUSED)
         owners = torch.arange(len(rows), device=rows.device) // seats % blocks.shape[1]
         done = self._run_local(arrived, owners, ranks * seats)
-        return _Exchange.apply(done, None, None, self.mesh.get_group(), 1 / ranks)  # type: ignore[no-any-return]
+        return _Exchange.apply(done, None, None, self.mesh.get_group(), 1 / ranks)
 
     def _visit_sized(self, rows: Tensor, layout: Layout) -> Tensor:
         """Exchange the number of rows for each expert, wait for them, and then send just those rows."""
@@ -136,12 +136,12 @@ class SplitExperts(nn.Module):
         owners = torch.arange(self.num_experts, device=rows.device) % (self.num_experts // ranks)
         done = self._run_local(arrived, owners.repeat_interleave(incoming, output_size=len(arrived)), None)
         back = _Exchange.apply(done, received, sent, group, 1 / ranks)
-        return back if len(back) == len(rows) else pad(back, (0, 0, 0, len(rows) - len(back)))  # type: ignore[no-any-return]
+        return back if len(back) == len(rows) else pad(back, (0, 0, 0, len(rows) - len(back)))
 
     def _run_local(self, rows: Tensor, owners: Tensor, capacity: int | None) -> Tensor:
         matrices = {name: getattr(self, name).to_local().to(rows.dtype) for name in ("up", "down")}
         ones = rows.new_ones(len(rows), 1, dtype=torch.float32)
-        return self._call_local(matrices, (rows, owners[:, None], ones, capacity))  # type: ignore[no-any-return]
+        return self._call_local(matrices, (rows, owners[:, None], ones, capacity))
 
     def _refuse(self, x: Tensor, seats: int | None) -> None:
         """Join the exchange that the other ranks are waiting in, with a message that makes them raise too."""
@@ -158,7 +158,7 @@ def _seats(router: Router, max_tokens: int, like: Tensor) -> int:
     ids = like.new_zeros(max_tokens, dtype=torch.int64)
     with torch.random.fork_rng([like.device] if like.is_cuda else []):
         capacity = router(like.new_zeros(max_tokens, router.dim), token_ids=ids).capacity or max_tokens
-    return (capacity // _ROW_MULTIPLE + 1) * _ROW_MULTIPLE  # type: ignore[no-any-return]
+    return (capacity // _ROW_MULTIPLE + 1) * _ROW_MULTIPLE
 
 
 def _all_to_all(rows: Tensor, sent: list[int] | None, received: list[int] | None, group: Any) -> Tensor:

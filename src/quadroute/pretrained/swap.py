@@ -50,10 +50,8 @@ def swap_routers(
     elif isinstance(router, nn.Module):
         raise InputError("pass a router's name or class, not an instance: every layer needs its own")
     # A class is never recorded: loading a checkpoint must not import what it names.
-    record = (
-        {"router": router, "options": options} if isinstance(router, str) else {"router": None, "options": {}}
-    )
-    record = json.loads(json.dumps({"format": FORMAT, **record}))
+    named = {"router": router, "options": options} if isinstance(router, str) else {}
+    record = json.loads(json.dumps({"format": FORMAT, **named}))
     build = partial(
         build_router,
         partial(ROUTERS[router] if isinstance(router, str) else router, **options),
@@ -84,7 +82,7 @@ def load_swapped(
     record = checkpoint.settings.get("quadroute")
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise InputError(f"{path} was not saved after this version's swap_routers; its config has {record=}")
-    if router is None and record["router"] is None:
+    if router is None and "router" not in record:
         raise InputError(f"{path} has routers of a class of its own; pass that class as router=")
     states = _gate_states(checkpoint)
     model = _load_all_but_gates(checkpoint, options)

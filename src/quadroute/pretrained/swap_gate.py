@@ -124,7 +124,7 @@ def _share_of_step(kwargs: dict[str, Any], device: torch.device) -> Tensor | flo
     labels, count = kwargs.get("labels"), kwargs.get("num_items_in_batch")
     if labels is None or count is None:
         return 1.0
-    return (labels[..., 1:] != _IGNORED_LABEL).sum().to(device) / torch.as_tensor(count, device=device)  # type: ignore[no-any-return]
+    return (labels[..., 1:] != _IGNORED_LABEL).sum().to(device) / torch.as_tensor(count, device=device)
 
 
 class _NoteGradient(torch.autograd.Function):

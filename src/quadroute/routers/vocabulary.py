@@ -64,4 +64,4 @@ def token_shares(counts: Any) -> np.ndarray:
         raise InputError("token_counts must be one nonnegative count for each token id, and not all zero")
     check_range("the length of token_counts", len(values), 1, MAX_VOCABULARY)
     values = np.maximum(values, values[values > 0].min() / 16)
-    return values / values.sum()  # type: ignore[no-any-return]
+    return values / values.sum()
