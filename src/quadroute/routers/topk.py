@@ -13,7 +13,7 @@ from quadroute.routers.routing import Choice, count_load
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
 
-_RATES = {"aux-loss": 0.01, "loss-free": 0.001, "quantile": 0.1, "none": 0.0}
+_RATES = {"aux-loss": 0.01, "loss-free": 0.001, "quantile": 1.0, "none": 0.0}
 
 
 class TopKRouter(LinearRouter):

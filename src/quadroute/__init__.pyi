@@ -1,0 +1,57 @@
+from . import pretrained, testing
+from .commands.compare import compare
+from .commands.evaluate import evaluate
+from .commands.inspect import inspect
+from .commands.shrink import shrink
+from .commands.train import train
+from .fitting import fit_router
+from .latin.squares import latin_squares
+from .layer.moe import MoE
+from .layer.parallel import split_experts
+from .qp import InfeasibleError, Operator, Solution, SolveError, nnls, solve
+from .routers.balance import attach, sync_routers, update_balance
+from .routers.base import Router
+from .routers.hash import HashRouter
+from .routers.latin import LatinRouter
+from .routers.linear import LinearRouter
+from .routers.routing import Choice, Routing
+from .routers.simplex import SimplexRouter
+from .routers.tokens import Tokens
+from .routers.topk import TopKRouter
+from .routers.vocabulary import count_tokens
+from .runtime.errors import InputError
+
+__version__: str
+__all__ = [
+    "Choice",
+    "HashRouter",
+    "InfeasibleError",
+    "InputError",
+    "LatinRouter",
+    "LinearRouter",
+    "MoE",
+    "Operator",
+    "Router",
+    "Routing",
+    "SimplexRouter",
+    "Solution",
+    "SolveError",
+    "Tokens",
+    "TopKRouter",
+    "attach",
+    "compare",
+    "count_tokens",
+    "evaluate",
+    "fit_router",
+    "inspect",
+    "latin_squares",
+    "nnls",
+    "pretrained",
+    "shrink",
+    "solve",
+    "split_experts",
+    "sync_routers",
+    "testing",
+    "train",
+    "update_balance",
+]
