@@ -1,7 +1,7 @@
 """The Latin experiment: every router on WikiText-2, at equal expert FLOPs and its own best learning rate.
 
     python benchmarks/latin_experiment.py --device cuda --workers 8 --streams 6
-    python benchmarks/latin_experiment.py --device cpu --plan short --steps 700
+    python benchmarks/latin_experiment.py --device cpu --plan short --steps 400 --thin 4
 
 Rates are chosen on valid.txt with seed 0, and perplexity is reported on test.txt. The results file is
 rewritten as runs finish, and a second call does only what it lacks. Step times come from a pass of
@@ -48,8 +48,8 @@ FACTORIES = {
     **{name: partial(ROUTERS["latin"], **options) for name, options in ABLATIONS.items()},
     "dense": None,
 }
-RATES = [6.25e-4, 1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2]
-FIRST_RATES = [5e-3, 1e-2]
+RATES = [1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2, 8e-2]
+FIRST_RATES = [1e-2, 2e-2]
 SEEDS = 3
 LONGER = 4
 
@@ -266,6 +266,7 @@ def parse():
     parser.add_argument("--streams", type=int, default=1, help="runs that each process trains at once")
     parser.add_argument("--minutes", type=float, default=1e5, help="stop training after this long")
     parser.add_argument("--steps", type=int, default=1400)
+    parser.add_argument("--thin", type=int, default=1, help="evaluate on one window in this many")
     parser.add_argument("--size", default="tiny", choices=SIZES)
     parser.add_argument("--plan", default="full", choices=PLANS)
     parser.add_argument("--skip", nargs="+", default=[], metavar="PREFIX", help="do not train these routers")
@@ -289,6 +290,7 @@ def main():
         batch=Settings.batch,
         steps=LONGER * arguments.steps,
     )
+    corpus = replace(corpus, valid=corpus.valid[:: arguments.thin], test=corpus.test[:: arguments.thin])
     setup = {"steps": arguments.steps, "model": asdict(shape), "corpus": corpus.describe()}
     results = {**setup, "machine": None, "timings": {}, "runs": []}
     if arguments.out.exists():

@@ -54,10 +54,10 @@ def fail_at(monkeypatch, call, error):
 
 
 def test_compare_prints_a_table_and_writes_results_and_a_report(capsys):
-    assert compare("text.txt", "--routers", "latin,switch,dense", "--seeds", "2", "--lr", "0.01,1e-5") == 0
+    assert compare("text.txt", "--routers", "latin,dense", "--seeds", "2", "--lr", "0.01,1e-5") == 0
     shown = capsys.readouterr()
     runs = json.loads(Path("runs/compare-1/results.json").read_text())["runs"]
-    assert len(runs) == 12
+    assert len(runs) == 8
     promised = "valid_perplexity dropped_fraction load_cv max_violation step_ms eval_load_cv route_agreement"
     assert all(isinstance(run[name], float) for run in runs for name in promised.split())
     best = [

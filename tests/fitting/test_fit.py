@@ -9,6 +9,7 @@ import quadroute as qr
 from quadroute.fitting import load_fitted
 from quadroute.fitting.probe import Probe
 from quadroute.fitting.routers import ColumnRouter, GroupRouter
+from quadroute.routers.presets import ROUTERS
 
 EXPERTS, DIM = 4, 8
 METHODS = ["columns", "groups"]
@@ -57,10 +58,34 @@ def test_a_fit_that_raises_held_out_loss_is_rejected_and_reported(method):
     moe, batches = planted()
     router = moe.router
     held_out = [(x, moe(x)[0].detach()) for x, _ in batches]
-    fit = qr.fit_router(moe, batches, squared_error, held_out=held_out, method=method, ridge=0.01)
+    limit = {"max_active": 2} if method == "groups" else {}
+    fit = qr.fit_router(moe, batches, squared_error, held_out=held_out, method=method, ridge=0.01, **limit)
     assert moe.router is router
     assert not fit.kept
     assert fit.layers[0].loss_after > fit.layers[0].loss_before == fit.loss_after
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("name", ["latin", "loss-free", "hash"])
+def test_the_identity_mixing_routes_as_the_base_does_whatever_its_bias(name, top_k):
+    base = ROUTERS[name](DIM, EXPERTS, top_k=top_k, token_counts=None, seed=0).eval()
+    for _ in range(300):
+        base.balance(*torch.arange(1.0, EXPERTS + 1).double().expand(2, -1))
+    x, ids = torch.randn(500, DIM), torch.randint(100, (500,))
+    fitted = ColumnRouter(base, torch.eye(EXPERTS))
+    torch.testing.assert_close(fitted(x, token_ids=ids).dense(), base(x, token_ids=ids).dense())
+
+
+def test_a_gain_within_the_noise_is_not_kept():
+    moe, batches = planted()
+    noise = torch.tensor([1000.0, -1000.0]).repeat(128)
+
+    def noisy(model, batch):
+        return squared_error(model, batch) + noise * isinstance(model.router, ColumnRouter)
+
+    fit = qr.fit_router(moe, batches, noisy)
+    assert fit.layers[0].loss_after < fit.loss_before
+    assert not fit.kept
 
 
 def test_each_column_lies_on_the_simplex():

@@ -20,7 +20,9 @@ def command(
     batch: options.Batch = Settings.batch,
     lr: Annotated[str, Option(help="Comma-separated learning rates; each router is shown at its best.")] = "",
     seeds: Annotated[int, Option(help="Runs for each router and learning rate.")] = 1,
-    refit: options.Refit = Settings.refit,
+    refit: Annotated[
+        str, Option(help="How learned routers are refitted: columns, groups or none.")
+    ] = Settings.refit,
     refit_every: options.RefitEvery = Settings.refit_every,
     precision: options.Precision = Settings.precision,
     device: options.Device = "auto",

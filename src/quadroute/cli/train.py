@@ -20,7 +20,9 @@ def command(
     batch: options.Batch = Settings.batch,
     lr: Annotated[float | None, Option(help="The peak learning rate. Default: set by --size.")] = None,
     seed: Annotated[int, Option(help="Fixes the weights, the data order and any noise.")] = 0,
-    refit: options.Refit = Settings.refit,
+    refit: Annotated[
+        str | None, Option(help="Refit learned routers at the end, by columns or groups.")
+    ] = None,
     refit_every: options.RefitEvery = Settings.refit_every,
     checkpoint_every: Annotated[int, Option(help="Steps between checkpoints.")] = CHECKPOINT_EVERY,
     precision: options.Precision = Settings.precision,

@@ -51,9 +51,8 @@ def compare(
     and cuda_graph. With `resume`, runs already in `out` are kept and an unfinished one goes on.
     """
     settings, contestants, chosen = Settings(**options), find_contestants(routers), pick_device(device)
-    rates = [
-        check_learning_rate(rate, settings) for rate in (lr or [None] if isinstance(lr, Sequence) else [lr])
-    ]
+    rates = [check_learning_rate(rate, settings) for rate in (lr if isinstance(lr, Sequence) else [lr])]
+    rates = rates or [settings.shape.learning_rate]
     check_range("seeds", seeds, 1, MAX_SEEDS)
     if launched_count() > 1:
         raise InputError("compare runs in one process; only train runs under torchrun")

@@ -84,7 +84,7 @@ def open_job(
         batch=settings.batch,
         steps=settings.steps,
     ).to(device)
-    header = {
+    header: dict[str, Any] = {
         "settings": {**asdict(settings), **(fixed or {})},
         "model": asdict(shape),
         "files": files,

@@ -39,6 +39,7 @@ def train(
     router: RouterSpec = "latin",
     lr: float | None = None,
     seed: int = 0,
+    refit: str | None = None,
     checkpoint_every: int = CHECKPOINT_EVERY,
     device: str = "auto",
     out: str | PathLike[str] | None = None,
@@ -47,9 +48,11 @@ def train(
 ) -> Training:
     """Train one model, and keep its checkpoint and tokenizer in `out`. `options` are those of `compare`.
 
+    Routers are refitted only if `refit` or `refit_every` is given.
     With `resume`, go on from the checkpoint in `out`, or start there if there is none.
     """
-    settings, (contestant,), chosen = Settings(**options), find_contestants([router]), pick_device(device)
+    settings = Settings(refit=refit or (Settings.refit if options.get("refit_every") else "none"), **options)
+    (contestant,), chosen = find_contestants([router]), pick_device(device)
     rate, processes = check_learning_rate(lr, settings), launched_count()
     check_range("seed", seed, 0, MAX_SEED)
     check_range("checkpoint-every", checkpoint_every, 1)

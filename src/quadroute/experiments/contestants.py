@@ -1,6 +1,5 @@
 """Turn the routers that a user names, or passes from Python, into models."""
 
-import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +15,7 @@ from quadroute.experiments.settings import Settings
 from quadroute.layer.experts import FeedForward
 from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
+from quadroute.routers.factories import build_router
 from quadroute.routers.presets import ROUTERS
 from quadroute.routers.vocabulary import count_tokens
 from quadroute.runtime.errors import InputError
@@ -51,23 +51,11 @@ class Contestant:
             return LanguageModel(size, feed_forward).to(corpus.train.device)
 
     def _router(self, factory: Factory, settings: Settings, token_counts: Tensor, seed: int) -> Router:
-        """Pass those options that the factory names, and check that it built what was asked for."""
-        options = {"top_k": settings.top_k, "token_counts": token_counts, "seed": seed}
-        parameters = inspect.signature(factory).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            options = {name: value for name, value in options.items() if name in parameters}
+        shape = settings.shape.width, settings.experts
         try:
-            router = factory(settings.shape.width, settings.experts, **options)
+            return build_router(factory, *shape, top_k=settings.top_k, token_counts=token_counts, seed=seed)
         except (TypeError, ValueError) as error:
             raise InputError(f"router {self.name!r} cannot be built: {error}") from error
-        if not isinstance(router, Router):
-            raise InputError(f"router {self.name!r} gave a {type(router).__name__}, not a quadroute.Router")
-        if (router.num_experts, router.top_k) != (settings.experts, settings.top_k):
-            raise InputError(
-                f"router {self.name!r} picks {router.top_k} of {router.num_experts} experts, "
-                f"but the comparison is of {settings.top_k} of {settings.experts}"
-            )
-        return router
 
 
 def find_contestants(specs: RouterSpecs) -> list[Contestant]:

@@ -1,6 +1,7 @@
 """Training statistics, summed on the device over a fixed number of spans of steps."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ class History:
     def add(self, step: int, statistics: Tensor) -> None:
         self.sums[step * self._spans // self._steps].add_(statistics)
 
-    def means(self) -> dict[str, float]:
+    def means(self) -> dict[str, Any]:
         """Each of `FIGURES` over the whole run."""
         return dict(zip(FIGURES, (self.sums.sum(0) / self._steps).tolist(), strict=False))
 

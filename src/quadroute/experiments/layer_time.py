@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ def clock(device: torch.device) -> float:
 
 
 @torch.no_grad()
-def layer_times(model: LanguageModel, windows: Tensor, hidden: int) -> dict[str, float]:
+def layer_times(model: LanguageModel, windows: Tensor, hidden: int) -> dict[str, Any]:
     """Routing time, and dispatch time: what the experts take beyond one dense block on as many rows."""
     if not model.moes:
         return {}

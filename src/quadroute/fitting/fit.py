@@ -1,4 +1,4 @@
-"""`fit_router`: refit each MoE's router in turn, and keep a fit only if held-out loss falls."""
+"""`fit_router`: refit each MoE's router in turn, and keep a fit only if held-out loss clearly falls."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,13 +14,17 @@ from quadroute.fitting.probe import Probe, TokenLoss
 from quadroute.fitting.routers import ColumnRouter, FittedRouter, GroupRouter, base_router, install
 from quadroute.layer.moe import MoE
 from quadroute.qp import Solution, solve
-from quadroute.runtime.errors import check_range
+from quadroute.runtime.errors import check_choice, check_range
 
-DEFAULT_RIDGE = {"columns": 1.0, "groups": 30.0}
-DEFAULT_TEMPERATURE = 0.25
+TEMPERATURE = 0.25
+GROUP_RIDGE = 30.0
 
-# Divided by the mean loss, so that a fit does not depend on the loss's units. Held-out loss picks one.
+# How far a fit may move. Each is solved from the same scores, and held-out loss picks one.
+COLUMN_RIDGES = (0.03, 1.0, 30.0)
 CURVATURES = (8.0, 2.0, 0.5)
+
+# The best of three fits that change nothing but noise would otherwise be kept more often than not.
+_STANDARD_ERRORS = 2.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def fit_router(
     held_out: Iterable[Any] | None = None,
     method: str = "columns",
     max_active: int | None = None,
-    temperature: float = DEFAULT_TEMPERATURE,
+    temperature: float = TEMPERATURE,
     ridge: float | None = None,
 ) -> RouterFit:
     """Refit the router of every `MoE` in `model`, in place, with all weights frozen.
@@ -81,27 +85,27 @@ def fit_router(
     """
     layers = {name: module for name, module in model.named_modules() if isinstance(module, MoE)}
     _check_options(layers, method, max_active, temperature, ridge)
-    ridge = DEFAULT_RIDGE[method] if ridge is None else ridge
     batches, held_out = _split(list(batches), held_out)
     fits = []
     with evaluating(model):
-        first = current = _mean_loss(model, held_out, loss)
+        current = _token_losses(model, held_out, loss)
         for name, moe in layers.items():
             probe = Probe(model, moe, batches, loss)
             if method == "columns":
-                candidates = [_by_columns(probe, temperature, ridge)]
+                candidates = _by_columns(probe, temperature, COLUMN_RIDGES if ridge is None else [ridge])
             else:
-                candidates = _by_groups(probe, max_active, ridge, abs(current) or 1.0)
-            fits.append(fit := _judge(name, probe, candidates, held_out, current))
+                candidates = _by_groups(probe, max_active, GROUP_RIDGE if ridge is None else ridge)
+            fit, losses = _judge(name, probe, candidates, held_out, current)
+            fits.append(fit)
             if fit.kept:
                 install(moe, fit.router)
-                current = fit.loss_after
+                current = losses
     for fit in fits:
         fit.router.training = fit.router.base.training
     return RouterFit(
         layers=tuple(fits),
-        loss_before=first,
-        loss_after=current,
+        loss_before=fits[0].loss_before,
+        loss_after=current.mean().item(),
         kept=any(fit.kept for fit in fits),
         pivots=sum(fit.pivots for fit in fits),
         matvecs=sum(fit.matvecs for fit in fits),
@@ -132,22 +136,26 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _by_columns(probe: Probe, temperature: float, ridge: float) -> _Candidate:
+def _by_columns(probe: Probe, temperature: float, ridges: Sequence[float]) -> list[_Candidate]:
     previous, base = probe.moe.router, base_router(probe.moe.router)
     with routed_by(probe.moe, base):
-        A, b = column_problem(probe.losses(), temperature=temperature, ridge=ridge)
-    start = previous.mixing.T.to(A) if isinstance(previous, ColumnRouter) else torch.eye(len(A)).to(A)
-    solution = solve(A, b, simplex=True, method="cg", start=start)
-    return _Candidate(ColumnRouter(base, solution.x.T), A, b, [solution])
+        losses = probe.losses()
+    start = previous.mixing.T if isinstance(previous, ColumnRouter) else torch.eye(base.num_experts)
+    candidates = []
+    for ridge in ridges:
+        A, b = column_problem(losses, temperature=temperature, ridge=ridge)
+        solution = solve(A, b, simplex=True, method="cg", start=start.to(A))
+        candidates.append(_Candidate(ColumnRouter(base, solution.x.T), A, b, [solution]))
+    return candidates
 
 
-def _by_groups(probe: Probe, max_active: int | None, ridge: float, loss: float) -> list[_Candidate]:
+def _by_groups(probe: Probe, max_active: int | None, ridge: float) -> list[_Candidate]:
     base = base_router(probe.moe.router)
     with routed_by(probe.moe, base):
         slopes = probe.slopes()
     max_active, candidates = max_active or base.top_k, []
     for curvature in CURVATURES:
-        problem = group_problem(slopes, curvature=curvature / loss, ridge=ridge)
+        problem = group_problem(slopes, curvature=curvature, ridge=ridge)
         solutions = sparse_mixtures(problem, max_active)
         gains = problem.change(solutions[-1].x) < 0
         router = GroupRouter.from_mixtures(base, problem.keys[gains], solutions[-1].x[gains], max_active)
@@ -156,27 +164,29 @@ def _by_groups(probe: Probe, max_active: int | None, ridge: float, loss: float) 
 
 
 def _judge(
-    name: str, probe: Probe, candidates: list[_Candidate], held_out: list[Any], before: float
-) -> LayerFit:
-    """The candidate with the lowest held-out loss, and the solver's work on all of them."""
-    losses = []
+    name: str, probe: Probe, candidates: list[_Candidate], held_out: list[Any], before: Tensor
+) -> tuple[LayerFit, Tensor]:
+    """The candidate with the lowest held-out loss, the solver's work on all, and that one's token losses."""
+    trials = []
     for candidate in candidates:
         with routed_by(probe.moe, candidate.router):
-            losses.append(_mean_loss(probe.model, held_out, probe.loss))
-    best = candidates[losses.index(after := min(losses))]
+            trials.append((candidate, _token_losses(probe.model, held_out, probe.loss)))
+    best, after = min(trials, key=lambda trial: trial[1].mean().item())
+    gains = before - after
     solutions = [solution for candidate in candidates for solution in candidate.solutions]
-    return LayerFit(
+    fit = LayerFit(
         name=name,
         router=best.router,
         A=best.A,
         b=best.b,
-        kept=after < before,
-        loss_before=before,
-        loss_after=after,
+        kept=bool(gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5),
+        loss_before=before.mean().item(),
+        loss_after=after.mean().item(),
         pivots=sum(int(solution.pivots.sum()) for solution in solutions),
         matvecs=sum(int(solution.matvecs.sum()) for solution in solutions),
         residual=max(float(solution.residual.max()) for solution in solutions),
     )
+    return fit, after
 
 
 def _check_options(
@@ -184,8 +194,7 @@ def _check_options(
 ) -> None:
     if not layers:
         raise ValueError("the model holds no quadroute MoE, so there is no router to fit")
-    if method not in DEFAULT_RIDGE:
-        raise ValueError(f"method must be 'columns' or 'groups', got {method!r}")
+    check_choice("method", method, ("columns", "groups"))
     check_range("temperature", temperature, 1e-6, 1e6)
     if ridge is not None:
         check_range("ridge", ridge, 0, 1e12)
@@ -203,8 +212,8 @@ def _split(batches: list[Any], held_out: Iterable[Any] | None) -> tuple[list[Any
 
 
 @torch.no_grad()
-def _mean_loss(model: nn.Module, batches: Sequence[Any], loss: TokenLoss) -> float:
+def _token_losses(model: nn.Module, batches: Sequence[Any], loss: TokenLoss) -> Tensor:
     losses = torch.cat([loss(model, batch).flatten() for batch in batches])
     if not losses.isfinite().all():
         raise ValueError("the loss is not finite on the held-out batches; give padding a loss of zero")
-    return losses.double().mean().item()
+    return losses.double()

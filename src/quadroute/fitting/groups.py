@@ -10,6 +10,9 @@ from quadroute.fitting.routers import group_keys, shares
 from quadroute.qp import Solution, solve
 
 _LEAST_TOKENS = 4
+# A token's slopes include what it does to later tokens, so a loss near zero must not divide them.
+_LOSS_FLOOR = 0.1
+_TINY = 1e-30
 _MAX_ENTRIES = 1 << 24
 
 
@@ -31,8 +34,8 @@ class GroupProblem:
 def group_problem(scores: Scores, *, curvature: float, ridge: float) -> GroupProblem:
     """A Gauss-Newton model: a token whose loss moves by d to first order moves by d + c d^2 / 2.
 
-    `curvature` is c: about 1 for a negative log-likelihood, and 1 / (2 loss) for a squared error. The ridge
-    pulls toward the group's present weights, as hard as `ridge` more tokens of average slope would.
+    c is `curvature` over the token's loss, so the model has no units; 1/2 is exact for a squared residual.
+    The ridge pulls toward the group's present weights, as hard as `ridge` more tokens would.
     """
     slopes, experts = scores.by_expert, scores.by_expert.shape[1]
     dense = torch.zeros_like(slopes).scatter_add_(
@@ -44,15 +47,15 @@ def group_problem(scores: Scores, *, curvature: float, ridge: float) -> GroupPro
     largest = largest[: max(1, int((counts >= _LEAST_TOKENS).sum()))]
     members = [torch.where(token_keys == key)[0] for key in keys[largest]]
 
-    damping = (ridge * curvature * slopes.square().mean() + torch.finfo(torch.float32).tiny) / counts[
-        largest, None
-    ]
+    sizes = scores.losses.abs()
+    scaled = slopes * (curvature / (sizes + _LOSS_FLOOR * sizes.mean() + _TINY)).sqrt()[:, None]
+    damping = (ridge * scaled.square().mean() + _TINY) / counts[largest, None]
     present = torch.stack([dense[rows].mean(0) for rows in members])
-    gram = torch.stack([slopes[rows].T @ slopes[rows] / len(rows) for rows in members])
+    gram = torch.stack([scaled[rows].T @ scaled[rows] / len(rows) for rows in members])
     gradient = torch.stack([slopes[rows].mean(0) for rows in members])
     return GroupProblem(
         keys=keys[largest],
-        A=curvature * gram + torch.diag_embed(damping.expand_as(present)),
+        A=gram + torch.diag_embed(damping.expand_as(present)),
         b=damping * present - gradient,
         present=present,
         offset=0.5 * (damping * present.square()).sum(1),

@@ -1,12 +1,13 @@
 """Ask a frozen model what its loss would be if one layer's tokens went to other experts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from quadroute.fitting.routers import ranked_preferences
 from quadroute.layer.moe import MoE
 from quadroute.routers.routing import Routing
 
@@ -15,9 +16,10 @@ TokenLoss = Callable[[Any, Any], Tensor]
 
 @dataclass(frozen=True)
 class Scores:
-    """For N routed tokens: a figure for each of E experts, and how the layer routes them now."""
+    """For N routed tokens: a figure for each of E experts, and their loss and routes as they are now."""
 
     by_expert: Tensor
+    losses: Tensor
     preferences: Tensor
     experts: Tensor
     weights: Tensor
@@ -33,13 +35,11 @@ class _Call:
     weights: Tensor
     preferences: Tensor
 
-    def routed_output(self) -> Tensor:
-        return self.moe.experts(self.x, self.experts, self.weights)
-
-    def output_of(self, expert: int) -> Tensor:
-        """The output if `expert` alone took each token's whole gate."""
-        gate = self.weights.sum(1, keepdim=True)
-        return self.moe.experts(self.x, torch.where(self.routed[:, None], expert, -1), gate)
+    def changes(self) -> Iterator[Tensor]:
+        """For each expert, the change in output if it alone took each token's whole gate."""
+        now, gate = self.moe.experts(self.x, self.experts, self.weights), self.weights.sum(1, keepdim=True)
+        for expert in range(self.moe.router.num_experts):
+            yield self.moe.experts(self.x, torch.where(self.routed[:, None], expert, -1), gate) - now
 
     @property
     def routed(self) -> Tensor:
@@ -60,67 +60,61 @@ class Probe:
         """Each token's loss with the layer's tokens all sent to one expert: one pass for each expert."""
         scored = []
         for batch in self.batches:
-            call, _ = self._run(batch, lambda call: call.x.new_zeros(call.x.shape))
-            routed = call.routed_output()
-            changes = (call.output_of(expert) - routed for expert in range(self.moe.router.num_experts))
-            losses = [self._run(batch, lambda _, change=change: change)[1] for change in changes]  # type: ignore[misc]
-            if losses[0].numel() != len(call.x):
-                raise ValueError(
-                    f"fitting by columns needs one loss for each of the layer's {len(call.x)} tokens, "
-                    f"got shape {tuple(losses[0].shape)}"
-                )
-            scored.append((call, torch.stack([loss.flatten() for loss in losses], 1)))
+            call, losses = self._run(batch, torch.zeros_like)
+            trials = [self._run(batch, change.to)[1] for change in call.changes()]
+            scored.append((call, torch.stack(trials, 1), losses))
         return _gather(scored)
 
+    @torch.no_grad()
     def slopes(self) -> Scores:
         """The first-order change in the summed loss if one token moved to one expert: one backward pass."""
         scored = []
         for batch in self.batches:
-            call, gradient = self._output_gradient(batch)
-            with torch.no_grad():
-                routed = call.routed_output()
-                changes = (call.output_of(expert) - routed for expert in range(self.moe.router.num_experts))
-                scored.append((call, torch.stack([(gradient * change).sum(1) for change in changes], 1)))
+            call, losses, gradient = self._output_gradient(batch)
+            slopes = [(gradient * change).sum(1) for change in call.changes()]
+            scored.append((call, torch.stack(slopes, 1), losses))
         return _gather(scored)
 
-    def _output_gradient(self, batch: Any) -> tuple[_Call, Tensor]:
-        nudge: list[Tensor] = []
+    @torch.enable_grad()
+    def _output_gradient(self, batch: Any) -> tuple[_Call, Tensor, Tensor]:
+        nudges: list[Tensor] = []
 
-        def zero(call: _Call) -> Tensor:
-            nudge.append(torch.zeros_like(call.x, requires_grad=True))
-            return nudge[0]
+        def zero(output: Tensor) -> Tensor:
+            nudges.append(torch.zeros_like(output, requires_grad=True))
+            return nudges[0]
 
-        with torch.enable_grad():
-            call, losses = self._run(batch, zero)
-            return call, torch.autograd.grad(losses.sum(), nudge[0])[0].float()
+        call, losses = self._run(batch, zero)
+        return call, losses.detach(), torch.autograd.grad(losses.sum(), nudges[0])[0].float()
 
-    def _run(self, batch: Any, change: Callable[[_Call], Tensor]) -> tuple[_Call, Tensor]:
-        """The losses of `batch` with `change` added to the layer's output."""
+    def _run(self, batch: Any, change: Callable[[Tensor], Tensor]) -> tuple[_Call, Tensor]:
+        """Each token's loss with `change(output)` added to the layer's (tokens, dim) output."""
         calls = []
 
         def hook(_: nn.Module, args: tuple, options: dict, output: tuple[Tensor, Routing]) -> tuple:
             y, routing = output
             x = args[0] if args else options["x"]
-            parts = (x, routing.experts, routing.weights, routing.preferences())
+            parts = (x, routing.experts, routing.weights, ranked_preferences(routing))
             calls.append(_Call(self.moe, *(part.detach().reshape(-1, part.shape[-1]) for part in parts)))
-            return y + change(calls[-1]).view(y.shape).to(y.dtype), routing
+            return y + change(y.flatten(0, -2)).view(y.shape), routing
 
         with self.moe.register_forward_hook(hook, with_kwargs=True):
             losses = self.loss(self.model, batch)
         if len(calls) != 1:
             raise ValueError(f"the loss must call each MoE once a batch, but called one {len(calls)} times")
-        return calls[0], losses
+        if losses.numel() != len(calls[0].x):
+            raise ValueError(
+                f"the loss must give one loss for each of the layer's {len(calls[0].x)} tokens, "
+                f"got shape {tuple(losses.shape)}"
+            )
+        return calls[0], losses.flatten()
 
 
-def _gather(scored: list[tuple[_Call, Tensor]]) -> Scores:
+def _gather(scored: list[tuple[_Call, Tensor, Tensor]]) -> Scores:
     """Join the batches, without padding and dropped tokens."""
-    parts = [
-        [
-            part[call.routed]
-            for part in (figures.double(), call.preferences.double(), call.experts, call.weights)
-        ]
-        for call, figures in scored
-    ]
+    parts = []
+    for call, figures, losses in scored:
+        columns = (figures.double(), losses.double(), call.preferences.double(), call.experts, call.weights)
+        parts.append([column[call.routed] for column in columns])
     scores = Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
     if not len(scores.experts):
         raise ValueError("the calibration batches hold no routed token")

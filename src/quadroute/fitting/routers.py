@@ -10,6 +10,9 @@ from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
 from quadroute.routers.routing import Routing, count_load
 
+# An expert that a token was forced to may have no probability at all.
+_LEAST_PREFERENCE = 1e-6
+
 
 class FittedRouter(nn.Module):
     """Called like any router. `base` goes on learning and balancing, but its capacity no longer holds."""
@@ -57,7 +60,7 @@ class ColumnRouter(FittedRouter):
         return self.base.flops_per_token + 2 * self.num_experts**2
 
     def reroute(self, routing: Routing) -> tuple[Tensor, Tensor]:
-        scores = routing.preferences().float() @ self.mixing.float()
+        scores = ranked_preferences(routing) @ self.mixing.float()
         scores, experts = scores.view(*routing.experts.shape[:-1], self.num_experts).topk(self.top_k)
         # A token keeps its count of experts, so padding stays unrouted and a sparse router stays sparse.
         filled = torch.arange(self.top_k, device=experts.device) < (routing.experts >= 0).sum(
@@ -96,6 +99,18 @@ class GroupRouter(FittedRouter):
                 fitted, nn.functional.pad(routing.weights, wider)
             ),
         )
+
+
+def ranked_preferences(routing: Routing) -> Tensor:
+    """Z: the router's (tokens, E) probabilities, in an order that agrees with its choice.
+
+    A load term can pass over the likeliest expert. Its probability is then mirrored to below that of the
+    chosen ones, so that W = I routes exactly as the base does.
+    """
+    preferences, chosen = routing.preferences().float(), routing.dense() > 0
+    preferences = preferences.clamp_min(_LEAST_PREFERENCE).where(chosen, preferences)
+    least = preferences.where(chosen, 1).amin(1, keepdim=True)
+    return preferences.where(chosen | (preferences <= least), least**2 / preferences.maximum(least))
 
 
 def group_keys(experts: Tensor, weights: Tensor, num_experts: int) -> Tensor:

@@ -40,7 +40,7 @@ def _curves(axes: Axes, entries: Sequence[Entry], values: Sequence[np.ndarray], 
     for entry, curve in zip(entries, values, strict=True):
         axes.plot(entry.curve("step"), curve, **style(entry.router))  # type: ignore[arg-type]
     axes.set(xlabel="step", ylabel=label)
-    axes.legend()
+    axes.figure.legend(loc="outside upper center", ncols=3)
 
 
 def loss_curves(entries: Sequence[Entry]) -> Picture:

@@ -1,7 +1,7 @@
 """From files to the windows of token ids that a language model trains on and is judged on."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class Corpus:
     test: Tensor
 
     def to(self, device: torch.device) -> "Corpus":
-        return replace(self, **{name: windows.to(device) for name, windows in self._splits().items()})
+        return Corpus(self.tokenizer, *(windows.to(device) for windows in self._splits().values()))
 
     def describe(self) -> dict[str, int | str]:
         """Each split's count of predicted tokens, and a digest by which a resumed job knows its text."""

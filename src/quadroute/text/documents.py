@@ -106,6 +106,7 @@ def _check_encoding(text: str, path: Path, first_line: int) -> None:
 
 def _document(row: Any) -> Document:
     fields = row if isinstance(row, dict) else {}
+    text: object
     if isinstance(fields.get("messages"), list):
         messages = [_message(message) for message in fields["messages"]]
         text = "".join(f"{turn['role']}: {turn['content']}\n" for turn in messages if turn["content"].strip())

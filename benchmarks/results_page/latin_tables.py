@@ -1,0 +1,157 @@
+"""The Latin experiment in full."""
+
+from benchmarks.results_page.latin_criteria import (
+    COMPARED,
+    HEADLINE,
+    TEST,
+    best_baseline,
+    first_seed,
+    shape_name,
+)
+from quadroute.report.comparison import figure_table
+from quadroute.report.picture import picture
+from quadroute.report.table import Table, cell
+from quadroute.report.training_pictures import plot_quality_against_balance
+
+COLUMNS = {
+    "rate": ("learning_rate", "g"),
+    "test perplexity": (TEST, ".2f"),
+    "dropped": ("dropped_fraction", ".1%"),
+    "load CV": ("load_cv", ".3f"),
+    "max violation": ("max_violation", ".3f"),
+    "padding": ("padding_share", ".1%"),
+    "auxiliary loss": ("auxiliary_loss", ".3f"),
+    "router FLOPs": ("router_flops", ",.0f"),
+}
+
+
+def by_router(columns, text):
+    """One row a router, and one column for each mapping from routers to their runs."""
+    names = [name for name in COMPARED if any(name in entries for entries in columns.values())]
+    rows = [
+        [name, *(text(entries[name]) if name in entries else "-" for entries in columns.values())]
+        for name in names
+    ]
+    return Table(["router", *columns], rows)
+
+
+def longer_run(latin):
+    long, steps = latin.at(HEADLINE[0], longer=True), latin.results["steps"]
+    if "latin" not in long or len(long) < 2:
+        return ["Not run."]
+    short = {name: first_seed(latin.at(HEADLINE[0])[name]) for name in long}
+    orders = [sorted(long, key=lambda name, runs=entries: runs[name].rank(TEST)) for entries in (short, long)]
+    verdict = (
+        "The order holds." if orders[0] == orders[1] else f"The order changes, to {', '.join(orders[1])}."
+    )
+    change = long["latin"].change_from(rival := best_baseline(long), TEST)
+    columns = {f"{steps:,} steps": short, f"{4 * steps:,} steps": long}
+    return [
+        f"Test perplexity with {shape_name(HEADLINE[0])}, on seed 0 and at the same rates. {verdict} "
+        f"Latin is then {change:+.1%} against {rival.router}.",
+        by_router(columns, lambda entry: cell(entry.mean(TEST), ".2f")),
+    ]
+
+
+def shape_table(latin, shape):
+    entries = [entry for name in COMPARED if (entry := latin.at(shape).get(name))]
+    table = figure_table(entries, COLUMNS)
+    rows = [[row[0], str(len(entry.runs)), *row[1:]] for row, entry in zip(table.rows, entries, strict=True)]
+    return Table(["router", "seeds", *table.columns[1:]], rows)
+
+
+def losses_at_steps(latin):
+    entries = [entry for name, entry in latin.at(HEADLINE[0]).items() if name in COMPARED]
+    steps = list(entries[0].runs[0].curves)
+    rows = [[entry.router, *(cell(entry.curve(step), ".3f") for step in steps)] for entry in entries]
+    return Table(["training loss", *(f"step {step}" for step in steps)], rows)
+
+
+def ablations(latin, shape):
+    entries = [entry for name, entry in latin.at(shape).items() if name.split(",")[0] == "latin"]
+    columns = {name: COLUMNS[name] for name in ("test perplexity", "load CV", "max violation")}
+    table = figure_table(entries, {**columns, "load CV in eval": ("eval_load_cv", ".3f")})
+    return Table([shape_name(shape), *table.columns[1:]], table.rows)
+
+
+def times(latin, machine):
+    routers = dict.fromkeys(row["router"] for row in latin.results["timings"][machine])
+
+    def text(row):
+        return f"{row['step_ms']:.3g} ({row['routing_ms']:.2g}, {row['dispatch_ms']:.2g})"
+
+    rows = [[name, *(text(latin.step_ms(machine, shape, name)) for shape in HEADLINE)] for name in routers]
+    return Table([machine, *map(shape_name, HEADLINE)], rows)
+
+
+PLANS = {
+    "full": (
+        "--device cuda --workers 8 --streams 6",
+        "For every router and shape, the learning rate was halved or doubled until validation perplexity "
+        "rose on both sides.",
+    ),
+    "short": (
+        "--device cpu --plan short --steps 400 --thin 4",
+        "This is the short plan, for a CPU: the tables hold every run that was made, and the full grid has "
+        "not been run. With 8 experts and top-1, each router's learning rate was halved or doubled until "
+        "validation perplexity rose on both sides. The other shapes reuse those rates; `top-k` takes "
+        "Switch's, and `simplex` Latin's.",
+    ),
+}
+
+
+def scope(latin):
+    results = latin.results
+    tokens = results["steps"] * 32 * results["model"]["context"]
+    return (
+        f"The model is tiny and sees {tokens / 1e6:.1f} million tokens of WikiText-2, less than one epoch. "
+        "That favours routing by token id, and says nothing of what happens at scale. Changes in "
+        "perplexity are paired by seed, with a 95% interval where there are several seeds."
+    )
+
+
+def latin_details(latin):
+    results, model = latin.results, latin.results["model"]
+    options, tuning = PLANS[results["plan"]]
+    blocks = [
+        "## The Latin experiment",
+        f"```\npython benchmarks/latin_experiment.py {options}\n```",
+        f"{len(results['runs'])} runs ({results['machine']}): {model['layers']} layers of width "
+        f"{model['width']}, {model['vocab_size']:,} BPE tokens, {results['steps']:,} steps of 32 x "
+        f"{model['context']} tokens. {tuning} Perplexity is for each BPE token, on "
+        f"{results['corpus']['test_tokens']:,} tokens of the test text. [compare.md](compare.md#results) "
+        "defines the other figures.",
+    ]
+    for shape in (shape for shape in HEADLINE if shape in latin.shapes):
+        blocks += [f"### {shape_name(shape)}", shape_table(latin, shape)]
+        blocks += [losses_at_steps(latin)] if shape == HEADLINE[0] else []
+    others = {shape_name(shape): latin.at(shape) for shape in latin.shapes if shape not in HEADLINE}
+    return [
+        *blocks,
+        "### Other shapes",
+        "Test perplexity, and load CV in brackets; one seed.",
+        by_router(others, lambda entry: f"{entry.mean(TEST):.2f} ({entry.mean('load_cv'):.3f})")
+        if others
+        else "Not run.",
+        "### Four times the tokens",
+        *longer_run(latin),
+        "### Ablations",
+        'Each at Latin\'s learning rate. "Neither" has no seats and no load term.',
+        *([table for shape in HEADLINE if len((table := ablations(latin, shape)).rows) > 1] or ["Not run."]),
+        "### Time",
+        "Milliseconds a training step; in brackets, one layer's routing and dispatch, forward only. On a "
+        "GPU the step is one CUDA graph, while the figures in brackets include kernel launches.",
+        *(times(latin, machine) for machine in results["timings"]),
+    ]
+
+
+def headline(latin):
+    def draw(axes):
+        entries = latin.at(HEADLINE[0])
+        plot_quality_against_balance(
+            axes, [entries[name] for name in COMPARED[:-1] if name in entries], "test"
+        )
+        axes.set_title(f"WikiText-2, {shape_name(HEADLINE[0])}: lower left is best")
+        axes.figure.legend(loc="outside right center")
+
+    return picture("", draw, size=(6.4, 3.2))
