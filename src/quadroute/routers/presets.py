@@ -40,7 +40,8 @@ ROUTERS: dict[str, RouterFactory] = {
     "latin-position": _preset(LatinRouter, "seed", key="position"),
     "switch": _preset(TopKRouter, noise=0.01, capacity_factor=1.25),
     "top-k": _preset(TopKRouter),
-    "loss-free": _preset(TopKRouter, score="sigmoid", balance="loss-free"),
+    # Its authors' step of 0.001 is for tens of thousands of steps, and lags in short runs.
+    "loss-free": _preset(TopKRouter, score="sigmoid", balance="loss-free", rate=0.01),
     "quantile": _preset(TopKRouter, score="sigmoid", balance="quantile"),
     "hash": _preset(HashRouter, "seed"),
     "hash-balanced": _preset(HashRouter, "token_counts", "seed"),
