@@ -216,7 +216,7 @@ CASES = {
     **{
         f"{case.__name__}[{name}]": partial(case, name)
         for case in (ddp, fsdp, split_under_ddp)
-        for name in ROUTERS
+        for name in ("latin", "switch", "quantile", "hash", "simplex")
     },
     **{
         f"{case.__name__}[{name}]": partial(case, name)

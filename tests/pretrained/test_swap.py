@@ -141,7 +141,14 @@ def test_the_loss_holds_the_routers_losses_once_per_step():
     assert_close(output.loss, task + output.aux_loss)
     labels = (inputs["labels"][:, 1:] >= 0).sum()
     assert_close(model(**inputs, num_items_in_batch=4 * labels).loss, output.loss / 4)
-    assert_close(model(**inputs, return_dict=False)[:2], (output.loss, output.aux_loss))
+    assert_close(model(**inputs, return_dict=False)[:2], (output.loss, output.logits))
+    assert_close(model.eval()(**inputs).loss, task)
+    assert "aux_loss" not in model(**inputs)
+
+
+def test_a_swapped_model_compiles_whole():
+    model, inputs = swapped(router="top-k").train(), batch(0) | {"use_cache": False}
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(**inputs).loss, model(**inputs).loss)
 
 
 def test_routed_scaling_is_kept():
@@ -151,9 +158,11 @@ def test_routed_scaling_is_kept():
     assert_close(seen[0], torch.full((36,), 2.5))
 
 
-def test_a_resumed_trainer_ends_where_an_unbroken_one_does(tmp_path):
-    unbroken, resumed = swapped("gpt_oss"), swapped("gpt_oss", seed=9)
+@pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss"])
+def test_a_resumed_trainer_ends_where_an_unbroken_one_does(family, tmp_path):
+    unbroken = swapped(family)
     trainer(unbroken, tmp_path, save_strategy="steps", save_steps=2, max_steps=4).train()
+    resumed = load_swapped(tmp_path / "checkpoint-2")
     trainer(resumed, tmp_path, max_steps=4).train(str(tmp_path / "checkpoint-2"))
     assert_close(resumed.state_dict(), unbroken.state_dict())
 

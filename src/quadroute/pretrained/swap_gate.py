@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
 
 from quadroute.layer.auxiliary import carry_loss
 from quadroute.routers.base import Router
@@ -107,15 +108,18 @@ def _hand_over(gate: SwappedGate | None, _: nn.Module, args: Any, kwargs: dict[s
     return args, {name: value for name, value in kwargs.items() if name != _KEY}
 
 
-def _close_call(_: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-    call, last = kwargs[_KEY], output[0]
+def _close_call(model: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+    call = kwargs[_KEY]
     losses, call.losses = call.losses, None
-    total = sum((loss.to(last.device) for loss in losses), last.new_zeros((), dtype=torch.float32))
-    if call.detached and last.requires_grad:
-        total = _NoteGradient.apply(total, last, call)
-    if output.loss is not None:
-        output.loss = output.loss + total * _share_of_step(kwargs, last.device)
-    output = type(output)(**{**output, "aux_loss": total})
+    # In eval mode the loss stays a plain cross-entropy, and predictions hold nothing new.
+    if model.training:
+        last, output = output[0], MoeCausalLMOutputWithPast(**output)
+        total = sum((loss.to(last.device) for loss in losses), last.new_zeros((), dtype=torch.float32))
+        if call.detached and last.requires_grad:
+            total = _NoteGradient.apply(total, last, call)
+        if output.loss is not None:
+            output.loss = output.loss + total * _share_of_step(kwargs, last.device)
+        output["aux_loss"] = total
     return output.to_tuple() if call.as_tuple else output
 
 
