@@ -24,18 +24,25 @@ class Case:
             return qr.solve(self.A, self.b, **self.options, **options)
         return qr.nnls(self.Z, self.y, **self.options, **options)
 
+    def solve_in_float32(self, **options):
+        rounded = {
+            name: value if name == "simplex" else np.float32(value) for name, value in self.options.items()
+        }
+        call, pair = (qr.solve, (self.A, self.b)) if self.y is None else (qr.nnls, (self.Z, self.y))
+        return call(*map(np.float32, pair), **rounded, **options)
+
     def objective(self, x):
         x = x.astype(np.longdouble)
         return 0.5 * np.square(self.Z @ x).sum() - self.b @ x
 
-    def gap(self, x):
+    def gap(self, x, unit=1e-15):
         """The objective's distance from the planted one, over the larger of its two terms."""
         terms = max(0.5 * np.square(self.Z @ self.x).sum(), abs(self.b @ self.x))
         error = float(abs(self.objective(x) - self.objective(self.x)))
-        # Rounding A and b to float64 moves the objective by this much.
-        noise = 2e-15 * np.square(np.linalg.norm(self.Z, axis=0) * np.maximum(x, self.x)).sum()
+        # Rounding A and b to their dtype moves the objective by this much.
+        noise = 2 * unit * np.square(np.linalg.norm(self.Z, axis=0) * np.maximum(x, self.x)).sum()
         if self.y is not None:
-            noise += 1e-15 * np.linalg.norm(self.y) * np.linalg.norm(self.Z, axis=0) @ np.abs(x - self.x)
+            noise += unit * np.linalg.norm(self.y) * np.linalg.norm(self.Z, axis=0) @ np.abs(x - self.x)
         return max(error - noise, 0.0) / max(terms, 1e-300)
 
 
@@ -106,11 +113,15 @@ def hostile(seed, sizes=(2, 3, 5, 8, 12, 20, 33)):
 
 def fault(case, x):
     """What is wrong with an x that claims to be optimal, or None."""
+    unit, total, rows, gap = (
+        (1e-7, 1e-6, 1e-5, 1e-5) if x.dtype == np.float32 else (1e-15, 1e-14, 1e-10, 1e-9)
+    )
+    x = np.float64(x)
     if not (x >= 0).all():
         return "negative"
     B, c = case.options.get("B"), case.options.get("c")
-    if case.options.get("simplex") and abs(x.sum() - 1) > 1e-14:
+    if case.options.get("simplex") and abs(x.sum() - 1) > total:
         return "off the simplex"
-    if B is not None and (np.abs(B @ x - c) > 1e-10 * np.maximum(np.abs(B) @ x, np.abs(c))).any():
+    if B is not None and (np.abs(B @ x - c) > rows * np.maximum(np.abs(B) @ x, np.abs(c))).any():
         return "off Bx = c"
-    return f"gap {case.gap(x):.1e}" if not case.gap(x) <= 1e-9 else None
+    return f"gap {case.gap(x, unit):.1e}" if not case.gap(x, unit) <= gap else None

@@ -60,6 +60,11 @@ def test_hostile_problems_are_all_solved(path):
         assert fault(case, case.solve(method=path).x) is None, seed
 
 
+def test_cg_solves_its_faces_exactly_after_zigzagging():
+    case = hostile(8453)
+    assert fault(case, case.solve(method="cg").x) is None
+
+
 @pytest.mark.parametrize("seed", [17754, 18226])
 def test_cg_starts_again_after_drifting_along_a_null_space(seed):
     case = hostile(seed)

@@ -96,6 +96,11 @@ def test_an_operator_works_under_torch_compile():
     torch.testing.assert_close(diagonal.grad, -(diagonal.detach() ** -2))
 
 
+def test_forward_mode_is_refused_rather_than_zero():
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda b: qr.solve(torch.eye(3), b).x, (torch.ones(3),), (torch.ones(3),))
+
+
 def test_the_custom_operator_keeps_its_contract():
     A, b = leaves(torch.eye(3)[None], torch.randn(4, 3))
     qr.solve(A, b)

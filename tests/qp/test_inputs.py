@@ -112,6 +112,7 @@ def test_condition_is_estimated_when_asked_for(condition):
         ({"A": np.ones(3)}, "must be a matrix"),
         ({"A": np.ones((0, 0)), "b": np.ones(0)}, "at least one column"),
         ({"A": np.eye(3) * 1j}, "real"),
+        ({"A": None}, "real"),
         ({"b": ["a", "b", "c"]}, "real"),
         ({"b": np.ones((3, 2))}, "leading axes"),
         ({"A": np.ones((2, 3, 3)), "b": np.ones((4, 3))}, "broadcast"),

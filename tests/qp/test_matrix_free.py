@@ -16,8 +16,10 @@ from tests.qp.problems import factor, fault, plant, planted
 @pytest.mark.parametrize("optimum", ["sparse", "half", "dense"])
 @pytest.mark.parametrize("condition", [1e1, 1e2])
 def test_needs_half_the_products_of_projected_gradient(condition, optimum):
-    ours, projected, _, _, cold, warm = measure(Planted(256, condition, optimum, 0), 1e-7, with_nncg=False)
-    assert 2 * ours <= projected and warm < cold
+    ours, projected, _, _, cold, warm, recycled = measure(
+        Planted(256, condition, optimum, 0), 1e-7, with_nncg=False
+    )
+    assert 2 * ours <= projected and recycled <= warm < cold
 
 
 def test_right_hand_sides_share_each_product():

@@ -13,6 +13,7 @@ from quadroute.qp.matrices import as_tensor
 from quadroute.qp.paths import fits_triton, on_host, picks_direct
 from quadroute.qp.problem import Problem, build_problem
 from quadroute.qp.records import Batch, Settings
+from quadroute.qp.redundancy import without_redundant_rows
 
 _KERNEL_SIZE = 512
 _REFINEMENTS = 2
@@ -27,12 +28,13 @@ def solve_adjoint(batch: Batch, settings: Settings, x: Tensor, g: Tensor) -> tup
         from quadroute.qp.gpu.launch import adjoint_on_device
 
         return adjoint_on_device(batch, settings, x, g), x.new_zeros(len(x), 0)
+    batch = without_redundant_rows(batch, settings)
     direct = picks_direct(batch.matrix, settings.method)
     if x.shape[1] <= _KERNEL_SIZE and (direct or len(batch.matrix.shape) == 3):
         host = on_host(batch)
         A, _ = normal_equations(host.matrix, host.vector, settings)
         points, slopes = (as_tensor(t).cpu().contiguous().numpy() for t in (x, g))
-        u, w = map(torch.from_numpy, adjoint_batch(A, host.B, points, slopes, settings.simplex))
+        u, w = map(torch.from_numpy, adjoint_batch(A, host.B, points, slopes, settings))
         return u.to(x), w.to(x)
     pairs = []
     for p in range(len(x)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quadroute.qp.precision import DEPENDENT
+from quadroute.qp.precision import DOUBLE_CANCELLED, SINGLE_CANCELLED
 from quadroute.qp.problem import Problem
 
 
@@ -16,6 +16,7 @@ class Basis:
     basics: Tensor
     rows: Tensor
     mixing: Tensor
+    dependent: float
 
     def multipliers(self, gradient: Tensor) -> Tensor:
         return -gradient[:, self.basics] @ self.mixing
@@ -33,14 +34,15 @@ class Basis:
         """Move the basic variables so that Bx = c. Those that only rounding keeps from zero become zero."""
         B = problem.B[0]
         values = x[:, self.basics] + (problem.c - x @ B.T) @ self.mixing.T
-        noise = 2e-15 * (x.abs() @ B.abs().T) @ self.mixing.abs().T
+        cancelled = SINGLE_CANCELLED if problem.settings.single else DOUBLE_CANCELLED
+        noise = cancelled * (x.abs() @ B.abs().T) @ self.mixing.abs().T
         return x.index_copy(1, self.basics, values * (values.abs() > noise))
 
     def exchange(self, row: int, entering: int) -> "Basis":
         basics, rows, mixing = self.basics.clone(), self.rows.clone(), self.mixing.clone()
         basics[row] = entering
-        _eliminate(rows, mixing, rows.abs(), row, entering)
-        return Basis(basics, rows, mixing)
+        _eliminate(rows, mixing, rows.abs(), row, entering, self.dependent)
+        return Basis(basics, rows, mixing, self.dependent)
 
 
 def choose_basis(problem: Problem, preference: Tensor) -> Basis:
@@ -57,11 +59,12 @@ def choose_basis(problem: Problem, preference: Tensor) -> Basis:
         if merit.any():
             kept.append(row)
             basics.append(int(merit.argmax()))
-            _eliminate(rows, mixing, terms, row, basics[-1])
-    return Basis(torch.tensor(basics, dtype=torch.long, device=rows.device), rows[kept], mixing[kept])
+            _eliminate(rows, mixing, terms, row, basics[-1], problem.settings.dependent)
+    columns = torch.tensor(basics, dtype=torch.long, device=rows.device)
+    return Basis(columns, rows[kept], mixing[kept], problem.settings.dependent)
 
 
-def _eliminate(rows: Tensor, mixing: Tensor, terms: Tensor, row: int, column: int) -> None:
+def _eliminate(rows: Tensor, mixing: Tensor, terms: Tensor, row: int, column: int, dependent: float) -> None:
     """One Gauss-Jordan step in place. `terms` holds the size of what each entry was made from."""
     pivot = float(rows[row, column])
     rows[row] /= pivot
@@ -74,4 +77,4 @@ def _eliminate(rows: Tensor, mixing: Tensor, terms: Tensor, row: int, column: in
         rows -= change
         terms += change.abs()
         mixing -= factors * mixing[row]
-        rows *= rows.abs() > DEPENDENT * terms
+        rows *= rows.abs() > dependent * terms

@@ -4,10 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from quadroute.qp.gradients import solve_tensors
 from quadroute.qp.inputs import check_settings, convert, flatten
-from quadroute.qp.paths import solve_flat
+from quadroute.qp.paths import picks_direct, solve_flat
+from quadroute.qp.records import Batch, Outcome, Settings
+from quadroute.qp.recycling import Memory
+from quadroute.qp.small_tensors import as_arrays, as_tensors
 from quadroute.qp.solution import Solution
 
 
@@ -32,7 +36,8 @@ def solve(
     in gives torch out, with gradients.
 
     `method` is "direct" (compiled factorisations), "cg" (products only) or "auto". `start` is a guess, which
-    need not be feasible. `preconditioner` is for CG: "auto", "jacobi", None, or an approximate inverse of A.
+    need not be feasible, or an earlier `Solution`, whose products CG uses again if A is the same object.
+    `preconditioner` is for CG: "auto", "jacobi", None, or an approximate inverse of A.
     The answer has `residual <= tol`, or `SolveError` is raised; with `check=False`, `status` says which.
     """
     options = (simplex, False, 0.0, method, tol, max_pivots, preconditioner, check)
@@ -63,17 +68,33 @@ def nnls(
 
 
 def _run(matrix: Any, vector: Any, B: Any, c: Any, start: Any, options: tuple[Any, ...]) -> Solution:
-    arrays, single = convert(matrix, vector, B, c, start)
+    start, earlier = (start.x, start._memory) if isinstance(start, Solution) else (start, None)
+    values = (matrix, vector, B, c, start)
+    # A preconditioner of the caller's own expects tensors.
+    copies = as_arrays(values) if isinstance(vector, Tensor) and isinstance(options[6], str) else None
+    arrays, single = convert(*(copies or values))
     settings = check_settings(single, B is not None, *options)
     batch, shape = flatten(arrays, settings.gram, with_sum=options[0] and B is not None)
-    if isinstance(batch.vector, torch.Tensor):
-        x, multipliers, objective, residual, counts = solve_tensors(batch, settings)
-    else:
-        x, multipliers, objective, residual, counts = solve_flat(batch, settings)
-        if single:
-            x, multipliers = x.astype(np.float32), multipliers.astype(np.float32)
+    if not (shape or picks_direct(batch.matrix, settings.method) or torch.compiler.is_compiling()):
+        batch = batch._replace(memory=Memory(matrix, (settings.gram, settings.ridge), batch.matrix.shape[-1]))
+        batch.memory.inherit(earlier)
+    parts = _unflatten(_solve_batch(batch, settings), shape)
+    x, objective, residual, multipliers, counts = as_tensors(parts, single) if copies else parts
+    return Solution(x, objective, residual, multipliers, counts, batch.matrix, settings, batch.memory)
+
+
+def _solve_batch(batch: Batch, settings: Settings) -> Outcome:
+    if isinstance(batch.vector, Tensor):
+        return solve_tensors(batch, settings)
+    outcome = solve_flat(batch, settings)
+    if settings.single:
+        return Outcome(outcome.x.astype(np.float32), outcome.multipliers.astype(np.float32), *outcome[2:])
+    return outcome
+
+
+def _unflatten(outcome: Outcome, shape: tuple[int, ...]) -> tuple[Any, ...]:
+    x, multipliers, objective, residual, counts = outcome
     if not shape:
-        return Solution(x[0], objective[0], residual[0], multipliers[0], counts[:, 0], batch.matrix, settings)
+        return x[0], objective[0], residual[0], multipliers[0], counts[:, 0]
     x, multipliers = x.reshape(*shape, x.shape[1]), multipliers.reshape(*shape, multipliers.shape[1])
-    objective, residual, counts = objective.reshape(shape), residual.reshape(shape), counts.reshape(3, *shape)
-    return Solution(x, objective, residual, multipliers, counts, batch.matrix, settings)
+    return x, objective.reshape(shape), residual.reshape(shape), multipliers, counts.reshape(3, *shape)

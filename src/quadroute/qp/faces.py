@@ -75,9 +75,11 @@ class ConjugateFaces:
     Rounding costs plain CG its finite termination, and on an ill-conditioned face that is most of its steps.
     """
 
-    roughness = 0.2
-
-    def __init__(self, problem: Problem, precondition: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(
+        self, problem: Problem, precondition: Callable[[Tensor], Tensor] | None = None, *, exact: bool = False
+    ) -> None:
+        """Unless `exact`, a face is left early, which is quicker but can zigzag."""
+        self.roughness, self.margin = (CholeskyFaces.roughness, 0.0) if exact else (0.2, MARGIN)
         self.problem, self.precondition, self.products = problem, precondition, 0
 
     def newton(
@@ -94,7 +96,9 @@ class ConjugateFaces:
         depth, limit = (len(loose), len(loose)) if len(loose) <= _MAX_HISTORY else (1, 10 * len(loose))
         directions, images = residual.new_empty(2, depth, len(loose))
         for k in range(limit):
-            if float(residual.norm()) <= max(target, MARGIN * float((values + room).clamp_(max=0).norm())):
+            if float(residual.norm()) <= max(
+                target, self.margin * float((values + room).clamp_(max=0).norm())
+            ):
                 break
             direction = self._precondition(residual, loose, lengths, gradient)
             for _ in range(min(k, depth, 2)):

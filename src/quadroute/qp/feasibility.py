@@ -75,6 +75,9 @@ def _feasible_point(
     x, gap = _nearest_in_cone(B, c / size)
     if np.linalg.norm(gap) <= 1e-14 * (1 + x.sum()) or _is_feasible(B, c / size, x, tol):
         return x * size / lengths, OPTIMAL
+    # Rounding can leave c just outside the cone, and x with specks that break a row whose terms are zero.
+    if _is_feasible(B, c / size, cleaned := x * (x > tol * x.max()), tol):
+        return cleaned * size / lengths, OPTIMAL
     proven = (gap @ B).max() <= 1e-11 * np.linalg.norm(gap) and gap @ c > 0
     return np.zeros_like(x), INFEASIBLE if proven else INACCURATE
 

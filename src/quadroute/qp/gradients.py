@@ -8,20 +8,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from quadroute.qp.adjoint import solve_adjoint
 from quadroute.qp.implicit import solve_implicit
+from quadroute.qp.matrices import Operator
 from quadroute.qp.paths import solve_flat
 from quadroute.qp.records import Batch, Outcome, Settings
 
 
 def solve_tensors(batch: Batch, settings: Settings) -> Outcome:
     """Dense problems are one operator to torch.compile. A Python function cannot be passed to one."""
+    if forward_ad._current_level >= 0 and any(map(_may_have_tangent, batch)):
+        # A custom operator would pass on a tangent of zero without a word.
+        raise NotImplementedError("the solver has no forward-mode derivative; use backward or autograd.grad")
     if len(batch.matrix.shape) == 3 and isinstance(settings.preconditioner, str):
-        return Outcome(*_solve(*batch, *settings))
+        return Outcome(*_solve(*batch[:5], *settings))
     if torch.compiler.is_compiling():
         return torch.compiler.disable(solve_implicit)(batch, settings)
     return solve_implicit(batch, settings)
+
+
+def _may_have_tangent(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return forward_ad.unpack_dual(value).tangent is not None
+    return isinstance(value, Operator)
 
 
 _SETTINGS = (

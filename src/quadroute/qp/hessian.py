@@ -1,5 +1,6 @@
 """The matrix A of the quadratic, whether it was given or is Z'Z + ridge * I."""
 
+from collections import deque
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +16,7 @@ class Hessian:
     matrix: Matrix
     gram: bool
     ridge: float
+    log: deque[Tensor] | None = None  # takes each vector with its product, for a later warm start
 
     @property
     def size(self) -> int:
@@ -22,7 +24,17 @@ class Hessian:
 
     def times(self, x: Tensor) -> Tensor:
         image = self.matrix.times(x)
-        return self.pull_back(image, x) if self.gram else image
+        product = self.pull_back(image, x) if self.gram else image
+        self.remember(x, product)
+        return product
+
+    def remember(self, x: Tensor, product: Tensor) -> None:
+        if self.log is not None:
+            self.log.append(torch.cat([x, product]))
+
+    def forget(self) -> None:
+        if self.log is not None:
+            self.log.clear()
 
     def pull_back(self, image: Tensor, x: Tensor) -> Tensor:
         """Z' image + ridge * x."""

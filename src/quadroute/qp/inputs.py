@@ -53,6 +53,8 @@ def check_settings(
 
 def convert(matrix: Any, vector: Any, B: Any, c: Any, start: Any) -> tuple[list[Any], bool]:
     """All tensors if any is one, otherwise float64 arrays. Also says whether the answer is to be float32."""
+    if matrix is None or vector is None:
+        raise ValueError("the matrix and the vector must be real numbers, got None")
     if (B is None) != (c is None):
         raise ValueError("B and c go together: pass both or neither")
     if B is not None and is_implicit(B):

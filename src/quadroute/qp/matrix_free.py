@@ -1,6 +1,7 @@
 """The CG path: projected steps and active-set CG for the batch, and descent for whatever they leave."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,10 +12,11 @@ from quadroute.qp.exchanges import exchange_faces
 from quadroute.qp.faces import ConjugateFaces
 from quadroute.qp.feasibility import feasible_points
 from quadroute.qp.matrices import as_matrix, as_tensor
-from quadroute.qp.preconditioners import diagonal_weights, user_inverse
+from quadroute.qp.preconditioners import Projector, diagonal_weights, user_inverse
 from quadroute.qp.problem import Problem, build_problem
 from quadroute.qp.projected_steps import projected_steps
 from quadroute.qp.records import Batch, Outcome, Settings
+from quadroute.qp.recycling import recycle
 from quadroute.qp.status import INACCURATE, OPTIMAL, UNBOUNDED
 
 # A batch is solved in parts whose vectors stay in cache, so time and memory grow no faster than the batch.
@@ -40,6 +42,8 @@ def solve_matrix_free(batch: Batch, settings: Settings) -> Outcome:
 
 def _solve_part(batch: Batch, settings: Settings, inverse: Inverse) -> Outcome:
     problem, status, products = build_problem(batch, settings)
+    if batch.memory is not None and batch.memory.pairs.maxlen:
+        problem = replace(problem, hessian=replace(problem.hessian, log=batch.memory.pairs))
     x, unfit = _first_points(problem, batch)
     status = torch.where(status == OPTIMAL, unfit, status)
     outcome = Outcome.unsolved(len(x), x.shape[1], problem.B.shape[1]).on(x.device)
@@ -68,9 +72,8 @@ def _first_points(problem: Problem, batch: Batch) -> tuple[Tensor, Tensor]:
 
 def _solve_sound(problem: Problem, x: Tensor, is_warm: bool, inverse: Inverse) -> Outcome:
     weights, settings = diagonal_weights(problem), problem.settings
-    products = int(x.any())
-    gradient = problem.gradient(x) if products else -problem.b
-    point, status = x, torch.zeros(len(x), dtype=torch.int32, device=x.device)
+    point, gradient, products = _first_gradient(problem, x, weights, inverse)
+    status = torch.zeros(len(x), dtype=torch.int32, device=x.device)
     if not is_warm and (settings.simplex or not problem.B.shape[1]) and settings.max_pivots != 0:
         point, gradient, status, steps = projected_steps(problem, x, gradient, weights)
         products += steps
@@ -79,14 +82,31 @@ def _solve_sound(problem: Problem, x: Tensor, is_warm: bool, inverse: Inverse) -
     outcome.counts[0] = torch.where(status == OPTIMAL, outcome.counts[0], status)
     for p in (outcome.counts[0] == INACCURATE).nonzero()[:, 0].tolist():
         result = _descend(problem.one(p), outcome.x[p : p + 1], outcome.counts[:, p], inverse)
+        # On singular faces CG can drift to a huge x, which then looks like a ray or cannot be refined.
         if int(result.counts[0]) in (INACCURATE, UNBOUNDED):
-            # On singular faces CG can drift to a huge x, which then looks like a ray or cannot be refined.
             result = _descend(problem.one(p), x[p : p + 1], result.counts[:, 0], inverse)
+        if int(result.counts[0]) == INACCURATE:
+            result = _descend(problem.one(p), x[p : p + 1], result.counts[:, 0], inverse, exact=True)
         outcome.put([p], result)
     return outcome
 
 
-def _descend(problem: Problem, x: Tensor, counts: Tensor, inverse: Inverse) -> Outcome:
+def _first_gradient(
+    problem: Problem, x: Tensor, weights: Tensor, inverse: Inverse
+) -> tuple[Tensor, Tensor, int]:
+    """x or a better point, its gradient, and the products spent."""
+    if not x.any():
+        return x, -problem.b, 0
+    if problem.hessian.log:
+        return recycle(
+            problem, x, list(problem.hessian.log), Projector.build(problem, inverse, weights, x > 0)
+        )
+    return x, problem.gradient(x), 1
+
+
+def _descend(
+    problem: Problem, x: Tensor, counts: Tensor, inverse: Inverse, *, exact: bool = False
+) -> Outcome:
     _, pivots, products = counts.tolist()
     aim = problem.settings.tol / (4 if problem.settings.single else 2)
-    return Descent(problem, ConjugateFaces(problem, inverse), x, aim, pivots, products).run()
+    return Descent(problem, ConjugateFaces(problem, inverse, exact=exact), x, aim, pivots, products).run()

@@ -8,9 +8,10 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
 from quadroute.qp.direct import solve_direct
-from quadroute.qp.matrices import Operator, as_matrix, is_implicit
+from quadroute.qp.matrices import Operator, as_matrix, as_tensor, is_implicit
 from quadroute.qp.matrix_free import solve_matrix_free
 from quadroute.qp.records import Batch, Outcome, Settings
+from quadroute.qp.redundancy import row_errors, without_redundant_rows
 from quadroute.qp.status import OPTIMAL, UNBOUNDED, raise_on_failure
 
 MAX_DIRECT_SIZE = 16_384
@@ -30,10 +31,10 @@ def solve_flat(batch: Batch, settings: Settings) -> Outcome:
     else:
         if batch.B is not None and batch.B.shape[1] == 1 and (batch.B == 1).all() and (batch.c == 1).all():
             batch, settings = batch._replace(B=None, c=None), settings._replace(simplex=True)
-        if picks_direct(batch.matrix, settings.method):
-            outcome = _solve_on_host(batch, settings)
-        else:
-            outcome = solve_matrix_free(batch, settings)
+        relaxed = without_redundant_rows(batch, settings)
+        outcome = _solve_by_method(relaxed, settings)
+        if relaxed is not batch:
+            outcome = _enforce_rows(batch, settings, outcome.map(_array))
     if settings.check:
         raise_on_failure(_array(outcome.counts[0]), outcome.residual, settings.tol)
     if on_torch:
@@ -62,6 +63,22 @@ def on_host(batch: Batch) -> Batch:
     dense = len(batch.matrix.shape) == 3
     matrix = _doubles(batch.matrix) if dense else as_matrix(batch.matrix, batch.vector)
     return Batch(matrix, _doubles(batch.vector), _doubles(batch.B), _doubles(batch.c), _doubles(batch.start))
+
+
+def _solve_by_method(batch: Batch, settings: Settings) -> Outcome:
+    path = _solve_on_host if picks_direct(batch.matrix, settings.method) else solve_matrix_free
+    return path(batch, settings)
+
+
+def _enforce_rows(batch: Batch, settings: Settings, outcome: Outcome) -> Outcome:
+    """An answer found without some rows stands if it meets them too. Otherwise they do count."""
+    errors = row_errors(batch, as_tensor(outcome.x)).numpy()
+    np.fmax(outcome.residual, errors, out=outcome.residual)
+    for p in np.flatnonzero(~(errors <= settings.tol) | (outcome.counts[0] == UNBOUNDED)).tolist():
+        again = _solve_by_method(batch.part(p, p + 1), settings).map(_array)
+        again.counts[1:, 0] += outcome.counts[1:, p]
+        outcome.put([p], again)
+    return outcome
 
 
 def _solve_on_host(batch: Batch, settings: Settings) -> Outcome:

@@ -24,7 +24,9 @@ DOUBLE_SLACK, SINGLE_SLACK = 1e-13, 5e-7
 ASYMMETRY = 2e-5
 
 # Elimination has cancelled an entry of B that falls below this share of the terms that made it.
-DEPENDENT = 1e-11
+DOUBLE_DEPENDENT, SINGLE_DEPENDENT = 1e-11, 3e-7
+# The same for a basic variable, which is then zero.
+DOUBLE_CANCELLED, SINGLE_CANCELLED = 2e-15, 1e-7
 
 # On the simplex a constant in b changes nothing. One this many times the diagonal is taken out, since
 # it would round the curvature away.

@@ -34,7 +34,11 @@ class Problem:
         image = self.hessian.matrix.times(x)
         # Far from y, rounding Zx - y would swamp Zx, and the gradient would not be linear in x.
         close = self.y.norm(dim=1, keepdim=True) <= 4 * image.norm(dim=1, keepdim=True)
-        return self.hessian.pull_back(image - self.y * close, x) + torch.where(close, self.offset, -self.b)
+        gradient = self.hessian.pull_back(image - self.y * close, x) + torch.where(
+            close, self.offset, -self.b
+        )
+        self.hessian.remember(x, gradient + self.b)
+        return gradient
 
     def take(self, problems: Tensor) -> "Problem":
         tensors: dict[str, Any] = {

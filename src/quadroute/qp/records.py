@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from quadroute.qp.precision import DOUBLE_TOL
+from quadroute.qp.precision import DOUBLE_DEPENDENT, DOUBLE_TOL, SINGLE_DEPENDENT
 from quadroute.qp.status import INACCURATE, INFEASIBLE
 
 
@@ -24,6 +24,10 @@ class Settings(NamedTuple):
     preconditioner: Any = "auto"
     check: bool = True
 
+    @property
+    def dependent(self) -> float:
+        return SINGLE_DEPENDENT if self.single else DOUBLE_DEPENDENT
+
     def pivot_limit(self, size: int) -> int:
         return 200 * size + 1000 if self.max_pivots is None else self.max_pivots
 
@@ -36,6 +40,7 @@ class Batch(NamedTuple):
     B: Any  # (K, m, n) or None; it includes the row of ones if there is also a simplex
     c: Any  # (count, m) or None
     start: Any  # (count, n) or None
+    memory: Any = None  # for a single problem in CG, the `Memory` that it draws on and adds to
 
     def part(self, first: int, last: int) -> "Batch":
         """Problems `first` to `last`. Each stack comes back with one matrix in all, or one for each."""
@@ -50,7 +55,7 @@ class Batch(NamedTuple):
             return matrices[np.arange(first, last) // repeat]
 
         vector, c, start = (v if v is None else v[first:last] for v in (self.vector, self.c, self.start))
-        return Batch(stack(self.matrix), vector, stack(self.B), c, start)
+        return Batch(stack(self.matrix), vector, stack(self.B), c, start, self.memory)
 
 
 class Outcome(NamedTuple):

@@ -11,6 +11,7 @@ from quadroute.qp.condition import estimate_condition
 from quadroute.qp.hessian import Hessian
 from quadroute.qp.matrices import as_matrix
 from quadroute.qp.records import Settings
+from quadroute.qp.recycling import Memory
 from quadroute.qp.status import NAMES, OPTIMAL
 
 
@@ -25,6 +26,7 @@ class Solution:
     _counts: Any
     _matrix: Any
     _settings: Settings
+    _memory: Memory | None
 
     @property
     def solved(self) -> Any:

@@ -27,7 +27,6 @@ UNBOUNDED, NOT_FINITE = tl.constexpr(status.UNBOUNDED), tl.constexpr(status.NOT_
 NOT_SYMMETRIC, NOT_CONVEX = tl.constexpr(status.NOT_SYMMETRIC), tl.constexpr(status.NOT_CONVEX)
 ASYMMETRY, LARGE_OFFSET = tl.constexpr(precision.ASYMMETRY), tl.constexpr(precision.LARGE_OFFSET)
 DOUBLE_FLOOR, SINGLE_FLOOR = tl.constexpr(precision.DOUBLE_FLOOR), tl.constexpr(precision.SINGLE_FLOOR)
-NAN = tl.constexpr(float("nan"))
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -152,10 +151,10 @@ def solve_kernel(
             linear = tl.where(allowed, values * unit, 0.0).to(dtype)
             margin = tl.where(allowed, 4 * EPSILON * tl.abs(linear), INF)
             active = mine & (verdict == OPTIMAL)
-            blank = tl.where(verdict == INFEASIBLE, 0.0, NAN)
+            blank = tl.where(verdict == INFEASIBLE, 0.0, float("nan"))
             tl.store(answers + which * size + lanes, blank, mask=inside & ~active)
             x = tl.where((lanes == vertex) & SIMPLEX, scale, 0.0)
-            objective, residual = tl.full(mine.shape, NAN, dtype), tl.full(mine.shape, INF, dtype)
+            objective, residual = tl.full(mine.shape, float("nan"), dtype), tl.full(mine.shape, INF, dtype)
             multiplier = tl.zeros(mine.shape, dtype)
             pivots, products = tl.zeros(mine.shape, tl.int32), tl.zeros(mine.shape, tl.int32)
             endless, rounds = pivots > 0, 0

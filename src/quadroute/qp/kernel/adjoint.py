@@ -14,6 +14,7 @@ from quadroute.qp.kernel.loading import load_matrix
 from quadroute.qp.kernel.tableau import minimise_on_face
 from quadroute.qp.kernel.vectors import LANES, address, step, store
 from quadroute.qp.kernel.workspace import Workspace, allocate, carve
+from quadroute.qp.records import Settings
 from quadroute.runtime.threads import parallel_for
 
 
@@ -34,8 +35,9 @@ def _load_face(w: Workspace, x: Any, g: Any) -> bool:
 
 
 def _adjoint_range(
-    first: int, last: int, inputs: Any, equalities: Any, outputs: Any, memory: Any, simplex: bool
+    first: int, last: int, inputs: Any, equalities: Any, outputs: Any, memory: Any, options: Any
 ) -> None:
+    simplex, dependent = options
     A, x, g = inputs
     u, multipliers = outputs
     size, repeat = x.shape[1], len(x) // len(A)
@@ -51,7 +53,7 @@ def _adjoint_range(
         rank, v = int(simplex), address(multipliers, p * multipliers.shape[1])
         if equalities is not None:
             B, mixing = equalities[0][p // (len(x) // len(equalities[0]))], equalities[1]
-            rank = eliminate_rows(w, B, basics, mixing)
+            rank = eliminate_rows(w, B, basics, mixing, dependent)
             reduce_gradient(w, B, basics, mixing, rank, v)
         elif simplex:
             eliminate_sum(w, basics)
@@ -74,12 +76,12 @@ def _compiled(general: bool) -> Callable[..., None]:
         GROUP((STACK, REAL[:, ::1])) if general else types.none,
         GROUP((REAL[:, ::1], REAL[:, ::1])),
         GROUP((REAL[::1], WHOLE[::1], WHOLE[::1])),
-        FLAG,
+        GROUP((FLAG, REAL)),
     )
 
 
 def adjoint_batch(
-    A: np.ndarray, B: np.ndarray | None, x: np.ndarray, g: np.ndarray, simplex: bool
+    A: np.ndarray, B: np.ndarray | None, x: np.ndarray, g: np.ndarray, settings: Settings
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns u, and w with one entry for each row of B. Inputs are contiguous float64."""
     count, size = x.shape
@@ -90,7 +92,7 @@ def adjoint_batch(
     def run(first: int, last: int) -> None:
         equalities = None if B is None else (B, np.empty((rows, rows)))
         memory = (*allocate(size, size + 2 * rows + 2), np.empty(rows + 1, np.int64))
-        kernel(first, last, (A, x, g), equalities, outputs, memory, simplex)
+        kernel(first, last, (A, x, g), equalities, outputs, memory, (settings.simplex, settings.dependent))
 
     parallel_for(run, count, grain=1 + 80_000 // (size * size + 16))
     return outputs

@@ -21,7 +21,14 @@ from quadroute.qp.kernel.loading import load_linear, load_matrix, load_start
 from quadroute.qp.kernel.tableau import descend
 from quadroute.qp.kernel.vectors import address, step
 from quadroute.qp.kernel.workspace import Workspace, allocate, carve
-from quadroute.qp.precision import DEPENDENT, DOUBLE_SLACK, SINGLE_SLACK
+from quadroute.qp.precision import (
+    DOUBLE_CANCELLED,
+    DOUBLE_DEPENDENT,
+    DOUBLE_SLACK,
+    SINGLE_CANCELLED,
+    SINGLE_DEPENDENT,
+    SINGLE_SLACK,
+)
 from quadroute.qp.records import Outcome, Settings
 from quadroute.qp.status import INACCURATE, INFEASIBLE, OPTIMAL
 from quadroute.runtime.threads import parallel_for
@@ -37,12 +44,13 @@ def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options
     """Returns the objective, the residual, and the counts of pivots and products."""
     simplex, single, tol, budget = options
     aim = min(tol, _SINGLE_AIM if single else _DOUBLE_AIM)
+    dependent = SINGLE_DEPENDENT if single else DOUBLE_DEPENDENT
     pivots, rank, rounds = 0, int(simplex), 0
     while True:
         if rows is not None:
             B, c, mixing = rows
-            rank = eliminate_rows(w, B, basics, mixing)
-            restore_rows(w, B, c, basics, mixing, rank)
+            rank = eliminate_rows(w, B, basics, mixing, dependent)
+            restore_rows(w, B, c, basics, mixing, rank, SINGLE_CANCELLED if single else DOUBLE_CANCELLED)
         size = settle(w, simplex, single)
         is_full = 2 * refresh_gradient(w) > w.capacity
         if rows is not None:
@@ -57,7 +65,7 @@ def _solve_one(w: Workspace, rows: Any, basics: Any, v: Any, warm: bool, options
             if residual <= (aim if rounds < 3 else tol) or rounds == _ROUNDS or pivots >= budget or is_full:
                 return objective, residual, pivots, rounds + 1
         open_tableau(w, basics, rank)
-        pivots += descend(w, rank, size, budget - pivots, 0.0 if rows is None else DEPENDENT)
+        pivots += descend(w, rank, size, budget - pivots, 0.0 if rows is None else dependent)
         rounds += 1
 
 

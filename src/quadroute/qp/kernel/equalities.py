@@ -24,7 +24,6 @@ from quadroute.qp.kernel.vectors import (
     tagged,
 )
 from quadroute.qp.kernel.workspace import Workspace
-from quadroute.qp.precision import DEPENDENT
 
 
 @step
@@ -48,7 +47,7 @@ def eliminate_sum(w: Workspace, basics: Any) -> float:
 
 
 @step
-def eliminate_rows(w: Workspace, B: np.ndarray, basics: Any, mixing: np.ndarray) -> int:
+def eliminate_rows(w: Workspace, B: np.ndarray, basics: Any, mixing: np.ndarray, dependent: float) -> int:
     """Gauss-Jordan elimination, which drops redundant rows. Returns the rank; mixing @ B is the result."""
     rank = 0
     for source in range(len(B)):
@@ -61,7 +60,7 @@ def eliminate_rows(w: Workspace, B: np.ndarray, basics: Any, mixing: np.ndarray)
             mixing[rank, column] = column == source
         for k in range(rank):
             _subtract(w, mixing, rank, k, row[basics[k]])
-        basic = basics[rank] = _choose_basic(w, row)
+        basic = basics[rank] = _choose_basic(w, row, dependent)
         if basic < 0:
             continue
         pivot = row[basic]
@@ -88,11 +87,11 @@ def _subtract(w: Workspace, mixing: np.ndarray, target: int, source: int, factor
 
 
 @step
-def _choose_basic(w: Workspace, row: Any) -> int:
+def _choose_basic(w: Workspace, row: Any, dependent: float) -> int:
     """The largest entry that is not rounding error, on the present face if there is one."""
     basic, best = -1, (False, 0.0)
     for i in range(w.size):
-        if abs(row[i]) <= DEPENDENT * w.other[i]:
+        if abs(row[i]) <= dependent * w.other[i]:
             row[i] = 0.0
         elif w.margin[i] < np.inf:
             merit = (w.x[i] > 0 or w.free[i] > 0, abs(row[i]))
@@ -102,7 +101,9 @@ def _choose_basic(w: Workspace, row: Any) -> int:
 
 
 @step
-def restore_rows(w: Workspace, B: np.ndarray, c: np.ndarray, basics: Any, mixing: Any, rank: int) -> None:
+def restore_rows(
+    w: Workspace, B: np.ndarray, c: np.ndarray, basics: Any, mixing: Any, rank: int, cancelled: float
+) -> None:
     """Move the basic variables so that Bx = c holds to rounding."""
     for source in range(len(B)):
         w.factors[source], w.weights[source] = c[source], 0.0
@@ -115,7 +116,7 @@ def restore_rows(w: Workspace, B: np.ndarray, c: np.ndarray, basics: Any, mixing
         for source in range(len(B)):
             value += mixing[k, source] * w.factors[source]
             terms += abs(mixing[k, source]) * w.weights[source]
-        w.x[basics[k]] = value if value > 2e-15 * terms else 0.0
+        w.x[basics[k]] = value if value > cancelled * terms else 0.0
 
 
 @step
