@@ -114,7 +114,7 @@ def image_task(arguments, top_k, stopped):
         list(zip(images.split(1000), labels.split(1000), strict=True))
         for images, labels in (fit, held_out, examples("test"))
     ]
-    name = f"CIFAR-100, top-{top_k}, {'best epoch' if stopped else '10 epochs'}"
+    name = f"CIFAR-100, top-{top_k}, {'best epoch' if stopped else 'overfitted'}"
     return Task(
         name,
         model.eval(),
@@ -203,7 +203,8 @@ def race_optimisers(task, problems, router_of, reference):
     points = {SOLVER: (solution.x, matvecs, solution.pivots.double().mean().item())}
     points |= {name: (race.run(rival, budget)[1], budget, None) for name, rival in RIVALS.items()}
     x, iterations = dense_qp(problems)
-    points["DAQP"] = (x, None, iterations)
+    # DAQP leaves rounding error on its bounds, which should not count as active experts.
+    points["DAQP"] = (x.where(x.abs() > 1e-12, 0), None, iterations)
     rows = {}
     for name, (x, spent, pivots) in points.items():
         with routed_by(task.moes[-1], router_of(x).eval()):

@@ -79,7 +79,8 @@ def solver_criteria(solver):
             "Some fit lowers loss by 1% with two experts active, against a model trained with two",
             judged(
                 min(gains.values()) <= -0.01,
-                "; ".join(f"{gain:+.2%} on {name}" for name, gain in gains.items()),
+                f"on {sum(gain <= -0.01 for gain in gains.values())} of {len(gains)} models, with "
+                + "; ".join(f"{gain:+.2%} ({name})" for name, gain in gains.items()),
             ),
         ],
         [

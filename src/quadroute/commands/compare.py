@@ -57,17 +57,8 @@ def compare(
     if launched_count() > 1:
         raise InputError("compare runs in one process; only train runs under torchrun")
     with joined(chosen):
-        job = open_job(
-            "compare",
-            contestants,
-            settings,
-            text=text,
-            valid=valid,
-            test=test,
-            device=chosen,
-            out=out,
-            resume=resume,
-        )
+        texts = {"text": text, "valid": valid, "test": test}
+        job = open_job("compare", contestants, settings, texts, chosen, out=out, resume=resume)
         plan = list(product(range(seeds), dict.fromkeys(rates), contestants))
         with job.resumable():
             for number, (seed, rate, contestant) in enumerate(plan, start=1):

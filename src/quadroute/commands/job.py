@@ -1,6 +1,6 @@
 """What `compare` and `train` share: checks before any work, and an output folder that can be resumed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from os import PathLike
@@ -55,11 +55,9 @@ def open_job(
     command: str,
     contestants: Sequence[Contestant],
     settings: Settings,
-    *,
-    text: Paths | None,
-    valid: Paths | None,
-    test: Paths | None,
+    texts: Mapping[str, Paths | None],
     device: torch.device,
+    *,
     out: str | PathLike[str] | None,
     resume: bool,
     fixed: dict[str, Any] | None = None,
@@ -71,9 +69,7 @@ def open_job(
         raise InputError("--resume needs --out, the folder of the job to go on with")
     folder = numbered_folder(command) if out is None else Path(out)
     earlier = _earlier_results(folder, command, resume)
-    files = {
-        name: find_files(paths or []) for name, paths in (("text", text), ("valid", valid), ("test", test))
-    }
+    files = {split: find_files(paths or []) for split, paths in texts.items()}
     shape = settings.shape
     corpus = load_corpus(
         files["text"],
@@ -111,6 +107,9 @@ def open_job(
 
 def _earlier_results(folder: Path, command: str, resume: bool) -> dict[str, Any]:
     if not (folder / "results.json").exists():
+        # All that a job killed during its very first write leaves behind.
+        for leftover in folder.glob(".results.json.*.partial"):
+            leftover.unlink(missing_ok=True)
         check_vacant(folder)
         return {}
     if not resume:

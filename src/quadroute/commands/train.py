@@ -59,18 +59,8 @@ def train(
     _check_processes(settings, processes)
     fixed = {"router": contestant.name, "lr": rate, "seed": seed, "processes": processes}
     with joined(chosen):
-        job = open_job(
-            "train",
-            [contestant],
-            settings,
-            text=text,
-            valid=valid,
-            test=test,
-            device=chosen,
-            out=out,
-            resume=resume,
-            fixed=fixed,
-        )
+        texts = {"text": text, "valid": valid, "test": test}
+        job = open_job("train", [contestant], settings, texts, chosen, out=out, resume=resume, fixed=fixed)
         with job.resumable():
             _save_tokenizer(job)
             model = contestant.build(settings, job.corpus, seed)

@@ -101,7 +101,8 @@ def _check_encoding(text: str, path: Path, first_line: int) -> None:
         fault = error.start
     if fault >= 0:
         line = first_line + text.count("\n", 0, fault)
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8")
+        cause = "not UTF-8 text (it has a zero byte)" if text[fault] == "\0" else "not UTF-8 text"
+        raise InputError(f"{path}, line {line}: {cause}; save the file as UTF-8")
 
 
 def _document(row: Any) -> Document:
