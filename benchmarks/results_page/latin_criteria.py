@@ -56,9 +56,9 @@ def perplexity_against(entry, other, wanted=0.0):
 
 
 def best_baseline(entries):
-    """The best on test perplexity, which can only favour the baselines; on seed 0, which all of them have."""
-    rivals = [entries[name] for name in BASELINES if name in entries] or [entries["switch"]]
-    return min(rivals, key=lambda entry: first_seed(entry).rank(TEST))
+    """The baseline against which Latin does worst, on the seeds that both have."""
+    rivals = [entries[name] for name in [*BASELINES, "dense"] if name in entries] or [entries["switch"]]
+    return max(rivals, key=lambda rival: entries["latin"].change_from(rival, TEST).mean)
 
 
 def first_seed(entry):
