@@ -4,6 +4,7 @@ Embedding, masks, rotary tables, attention and the output head are all transform
 called with stand-ins for its layers, which note what a real layer would have been given.
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -20,6 +21,15 @@ from quadroute.runtime.progress import track
 
 MIXTURE_TOKENS = 8192
 HEAD_TOKENS = 128
+
+
+def _limit_kernel_caches() -> None:
+    """PyTorch and oneDNN each keep 1,024 CPU kernels, one for each shape, and experts never repeat one.
+
+    Full, those caches hold most of a gigabyte. They read their size when they are first used.
+    """
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "32")
 
 
 class _StandIn(nn.Module):
@@ -88,6 +98,7 @@ class Stream:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.family, self.device = checkpoint, checkpoint.family, device
         checkpoint.check_weights()
+        _limit_kernel_caches()
         self.model = deepcopy(checkpoint.skeleton).requires_grad_(False)
         self._empty_layers = self.model.model.layers
         self.model.model.layers = nn.ModuleList(_StandIn(lambda x: x) for _ in self._empty_layers)
