@@ -17,23 +17,30 @@ _POSITION_SCALE = 0.1
 
 
 class Attention(nn.Module):
-    """Causal self-attention, written out: at these lengths the fused CPU kernel is slower in bfloat16."""
+    """Causal self-attention with ALiBi, written out: the fused CPU kernel is slower at these lengths.
 
-    future: Tensor
+    Without that bias toward near tokens, whether a short run learns to attend at all is down to luck, which
+    hides every difference between routers.
+    """
+
+    bias: Tensor
 
     def __init__(self, width: int, context: int) -> None:
         super().__init__()
         self.inward = nn.Linear(width, 3 * width, bias=False)
         self.outward = nn.Linear(width, width, bias=False)
-        self.register_buffer("future", torch.full((context, context), -torch.inf).triu(1), persistent=False)
+        heads, places = width // _HEAD_WIDTH, torch.arange(context)
+        slopes, distances = 2 ** (-6 * torch.arange(heads) / heads), places[:, None] - places
+        bias = (-slopes[:, None, None] * distances).where(distances >= 0, -torch.inf)
+        self.register_buffer("bias", bias, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, length, _ = x.shape
         heads = self.inward(x).view(batch, length, 3, -1, _HEAD_WIDTH).permute(2, 0, 3, 1, 4)
-        query, key, value = heads.flatten(1, 2)
-        scores = torch.baddbmm(self.future[:length, :length], query, key.mT, alpha=_HEAD_WIDTH**-0.5)
+        query, key, value = heads.contiguous()
+        scores = torch.add(self.bias[:, :length, :length].to(query.dtype), query @ key.mT, alpha=_HEAD_WIDTH**-0.5)
         mixed = scores.softmax(-1, dtype=scores.dtype) @ value
-        return self.outward(mixed.view(batch, -1, length, _HEAD_WIDTH).transpose(1, 2).reshape(x.shape))
+        return self.outward(mixed.transpose(1, 2).reshape(x.shape))
 
 
 class Block(nn.Module):
