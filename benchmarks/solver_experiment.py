@@ -80,7 +80,7 @@ def language_task(arguments, top_k, refit_every=0):
         steps=settings.steps,
     )
     model = find_contestants(BASELINES[top_k])[0].build(settings, corpus, seed=0)
-    trainer = Trainer(model, corpus, settings, learning_rate=1e-2, seed=0)
+    trainer = Trainer(model, corpus, settings, learning_rate=shape.learning_rate, seed=0)
     trainer.train(
         "training", checkpoint=arguments.models / f"text-{top_k}-{arguments.steps}-{refit_every}.safetensors"
     )

@@ -185,7 +185,8 @@ def solver_details(solver):
     return [
         "## The solver experiment",
         "```\npython benchmarks/solver_experiment.py\n```",
-        f"16 frozen experts, one seed ({solver['machine']}). The language model is the one above, and an "
+        f"16 frozen experts, one seed ({solver['machine']}). The language model is the one above, "
+        f"trained for {solver['steps']} steps, and an "
         "eighth of its test text is used. The classifier is an MLP with one MoE layer, trained on 17,000 "
         "CIFAR-100 images, either for 10 epochs, by when it has overfitted, or to its best epoch. Top-1 "
         "models were trained with Switch, and top-2 models with softmax top-2. Fits use examples that "

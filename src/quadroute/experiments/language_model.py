@@ -38,7 +38,9 @@ class Attention(nn.Module):
         batch, length, _ = x.shape
         heads = self.inward(x).view(batch, length, 3, -1, _HEAD_WIDTH).permute(2, 0, 3, 1, 4)
         query, key, value = heads.contiguous()
-        scores = torch.add(self.bias[:, :length, :length].to(query.dtype), query @ key.mT, alpha=_HEAD_WIDTH**-0.5)
+        scores = torch.add(
+            self.bias[:, :length, :length].to(query.dtype), query @ key.mT, alpha=_HEAD_WIDTH**-0.5
+        )
         mixed = scores.softmax(-1, dtype=scores.dtype) @ value
         return self.outward(mixed.transpose(1, 2).reshape(x.shape))
 

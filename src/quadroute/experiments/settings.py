@@ -26,7 +26,7 @@ class Size:
 
 SIZES = {
     "micro": Size(vocab_size=320, context=16, layers=2, width=32, hidden=64, learning_rate=1e-2),
-    "tiny": Size(vocab_size=2048, context=64, layers=2, width=96, hidden=256, learning_rate=5e-3),
+    "tiny": Size(vocab_size=2048, context=64, layers=2, width=96, hidden=256, learning_rate=1e-2),
     "small": Size(vocab_size=8192, context=128, layers=4, width=256, hidden=768, learning_rate=2e-3),
     "medium": Size(vocab_size=16384, context=256, layers=8, width=512, hidden=1536, learning_rate=1e-3),
 }
