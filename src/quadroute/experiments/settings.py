@@ -38,7 +38,7 @@ class Settings:
 
     experts: int = 8
     top_k: int = 1
-    steps: int = 400
+    steps: int = 300
     size: str = "tiny"
     batch: int = 32
     precision: str = "auto"
