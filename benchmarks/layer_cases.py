@@ -7,6 +7,7 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 import quadroute as qr
+from quadroute.runtime.memory import empty
 
 VOCABULARY = 32_000
 SEQUENCE = 512
@@ -85,6 +86,6 @@ class Case:
 
         def run():
             for left, right in pairs:
-                torch.bmm(left, right)
+                torch.bmm(left, right, out=empty(left, *left.shape[:2], right.shape[2]))
 
         return run

@@ -1,4 +1,4 @@
-"""A Latin layer's forward and backward pass against transformers' back ends: `python -m benchmarks.layer_cpu`."""
+"""A Latin layer's forward and backward pass on the CPU, against transformers' back ends."""
 
 import sys
 import time
@@ -69,7 +69,7 @@ def measure(case):
 
 
 def main(dtypes):
-    warnings.filterwarnings("ignore", ".*spare seats")
+    warnings.filterwarnings("ignore", ".*(spare seats|balance updates)")
     rows = []
     for dtype, (experts, top_k, dim, hidden), tokens in product(dtypes, SHAPES, TOKENS):
         rows.append(measure(Case(experts, top_k, tokens, dim, hidden, getattr(torch, dtype))))
@@ -81,9 +81,7 @@ def main(dtypes):
     print(f"layer: {geometric_mean(row['peer'] / row['ours'] for row in rows):.2f}x the peer")
     print(f"routing: {geometric_mean(row['peer routing'] / row['routing'] for row in rows):.2f}x the peer")
     shares = [(row["ours"] - row["bare"]) / (row["peer"] - row["bare"]) for row in rows]
-    print(
-        f"time above the products, as a share of the peer's: median {median(shares):.2f}, worst {max(shares):.2f}"
-    )
+    print(f"overhead over the peer's: median {median(shares):.2f}, worst {max(shares):.2f}")
 
 
 if __name__ == "__main__":

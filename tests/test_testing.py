@@ -15,8 +15,6 @@ COUNTS = 1000 // torch.arange(1, 65)
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 1), (6, 2)])
 @pytest.mark.parametrize("name", ROUTERS)
 def test_every_preset_passes(name, experts, top_k, device):
-    # A simplex of one point has a constant weight.
-    top_k += name == "simplex"
     passed = check_router(lambda: ROUTERS[name](16, experts, top_k=top_k, token_counts=COUNTS).to(device))
     assert passed == list(CHECKS)
 

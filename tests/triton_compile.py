@@ -8,8 +8,8 @@ import sys
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature, mangle_type
 
 from quadroute.latin import seats_triton
 from quadroute.layer import rows_triton
@@ -22,6 +22,8 @@ def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):
     signature = {
         name: "constexpr" if name in fixed else mangle_type(values[name]) for name in kernel.arg_names
     }
+    # A real launch first builds this binder, which has names of its own that an argument must not take.
+    create_function_from_signature(kernel.signature, kernel.params, make_backend(GPUTarget("cuda", 90, 32)))
     for capability in map(int, sys.argv[1:]):
         target = GPUTarget("cuda", capability, 32)
         if triton.compile(ASTSource(kernel, signature, fixed), target, {"num_warps": num_warps}).asm["cubin"]:
@@ -30,8 +32,8 @@ def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):
 
 def launch_seats():
     scores, candidates = torch.zeros(64, 3), torch.zeros(64, 3, dtype=torch.int32)
-    seats_triton.seat(scores, candidates, None, None, 2, 2, 8, 1100, 512, 512)
-    seats_triton.seat(scores, candidates, torch.arange(64), torch.tensor(9), 2, 1, 64, 1100, 512, 512)
+    seats_triton.seat(scores, candidates, None, None, 2, 2, 8, 1100)
+    seats_triton.seat(scores, candidates, torch.arange(64), torch.tensor(9), 2, 1, 64, 1100)
 
 
 def launch_rows():

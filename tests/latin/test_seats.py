@@ -6,8 +6,6 @@ import torch
 from quadroute.latin import seats_numba
 from quadroute.latin.seats import per_mille
 
-BONUS = (512, 1024)
-
 
 def problem(kind, items, size, labels):
     candidates = torch.rand(items, labels).argsort(1)[:, :size].int()
@@ -35,7 +33,7 @@ def test_everyone_is_seated_within_capacity(kind):
         items = int(9000 ** torch.rand(()))
         factor = [1.0, 1.003, 1.1, 1.25, 7.0][torch.randint(5, ())]
         chosen, load = seats_numba.seat(
-            *problem(kind, items, size, labels), None, None, 1, picks, labels, per_mille(factor), *BONUS
+            *problem(kind, items, size, labels), None, None, 1, picks, labels, per_mille(factor)
         )
         assert chosen.min() >= 0
         assert (chosen.sort().values.diff() > 0).all()
@@ -48,18 +46,18 @@ def test_everyone_is_seated_within_capacity(kind):
 @pytest.mark.parametrize("items", [500, 20_000])
 def test_no_seat_depends_on_a_later_item(items):
     scores, candidates = problem("random", items, 3, 8)
-    before, _ = seats_numba.seat(scores, candidates, None, None, 1, 2, 8, 1100, *BONUS)
+    before, _ = seats_numba.seat(scores, candidates, None, None, 1, 2, 8, 1100)
     for cut in torch.randint(1, items, (10,)):
         scores[cut:], candidates[cut:] = problem("repeated", items - int(cut), 3, 8)
-        after, _ = seats_numba.seat(scores, candidates, None, None, 1, 2, 8, 1100, *BONUS)
+        after, _ = seats_numba.seat(scores, candidates, None, None, 1, 2, 8, 1100)
         assert torch.equal(before[:cut], after[:cut])
         before = after
 
 
 def test_with_room_to_spare_each_item_gets_its_best():
     _, candidates = problem("random", 300, 4, 8)
-    scores = torch.rand(300, 4).argsort(1).float()
-    chosen, _ = seats_numba.seat(scores, candidates, None, None, 3, 2, 8, 8000, 0, 0)
+    scores = 20 * torch.rand(300, 4).argsort(1).float()
+    chosen, _ = seats_numba.seat(scores, candidates, None, None, 3, 2, 8, 8000)
     assert torch.equal(chosen, candidates.gather(1, scores.topk(2).indices).long())
 
 
@@ -69,7 +67,7 @@ def test_with_room_to_spare_each_item_gets_its_best():
 )
 def test_few_items_are_forced_off_their_candidates(items, labels, picks):
     scores, candidates = problem("random", items, picks + 1, labels)
-    chosen, _ = seats_numba.seat(scores, candidates, None, None, 32, picks, labels, 1100, *BONUS)
+    chosen, _ = seats_numba.seat(scores, candidates, None, None, 32, picks, labels, 1100)
     assert (chosen[:, :, None] != candidates[:, None]).all(-1).any(-1).float().mean() < 0.02
 
 
@@ -97,9 +95,7 @@ def test_the_gpu_seats_as_the_cpu_does(
     items = rows * length
     queue = (torch.randperm(items), torch.tensor(items * 3 // 4)) if masked else (None, None)
     tensors = (*problem(kind, items, size, labels), *queue)
-    expected = seats_numba.seat(*tensors, rows, picks, labels, factor, *BONUS)
+    expected = seats_numba.seat(*tensors, rows, picks, labels, factor)
     moved = (None if tensor is None else tensor.to(kernel_device) for tensor in tensors)
-    for found, wanted in zip(
-        seats_triton.seat(*moved, rows, picks, labels, factor, *BONUS), expected, strict=True
-    ):
+    for found, wanted in zip(seats_triton.seat(*moved, rows, picks, labels, factor), expected, strict=True):
         assert torch.equal(found.cpu(), wanted)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from quadroute.routers import scoring_numba
+from quadroute.routers.scoring import LOGIT_SCALE
 from quadroute.routers.table import CellTable
 
 PRIOR = 0.5
@@ -51,7 +52,7 @@ def test_kernels_match_a_dense_reference(
     real = torch.rand(count) < (0.7 if masked else 1)
     positions = torch.randint(-5, 10**6, (count,)) if masked else torch.arange(count) % 7
     candidates = table(ids, positions) if keyed else table.cells[positions % len(table.cells)]
-    listed, dense = candidates.long(), x.float() @ weight.float().T
+    listed, dense = candidates.long(), LOGIT_SCALE * x.float() @ weight.float().T
     logits = dense.gather(1, listed).detach()
     scores = logits + correction[listed] + PRIOR * (torch.arange(size) < top_k)
     best = listed.gather(1, scores.topk(top_k).indices).where(real[:, None], -1)

@@ -27,8 +27,13 @@ CLOSED = -(2**30)
 # With fewer spare seats than this, a group forces many items; with more blocks, a GPU waits.
 GROUP_SPARE = 16
 GROUP_BLOCKS = 32
-# Earlier items of a block may close at most about 1 / BLOCK_SHARE of a label's spare seats.
+# Earlier items of a block may close about 1 / BLOCK_SHARE of a label's spare seats, and fewer of scarce ones.
 BLOCK_SHARE = 4
+# A seat's price is inverse to the seats left. It is in full only with PRICED_SPARE spare seats: with few,
+# capacity alone evens the loads. It climbs through a group, since only the final loads count.
+PRICED_SPARE = 24
+FIRST_PRICE = SCORE_UNIT // 2
+LAST_PRICE = 10 * SCORE_UNIT
 
 
 def per_mille(factor: float) -> int:
@@ -56,8 +61,6 @@ def seat(
     picks: int,
     labels: int,
     factor: int,
-    bonus: int,
-    late: int,
 ) -> tuple[Tensor, Tensor]:
     """The labels of each item, best first, and the number of items that each label got.
 

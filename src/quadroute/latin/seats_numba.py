@@ -9,9 +9,12 @@ from quadroute.latin import seats
 from quadroute.latin.seats import (
     BLOCK_SHARE,
     CLOSED,
+    FIRST_PRICE,
     GROUP_BLOCKS,
     GROUP_SPARE,
     LABEL_SPAN,
+    LAST_PRICE,
+    PRICED_SPARE,
     SCORE_LIMIT,
     SCORE_UNIT,
 )
@@ -26,8 +29,6 @@ def seat(
     picks: int,
     labels: int,
     factor: int,
-    bonus: int,
-    late: int,
 ) -> tuple[Tensor, Tensor]:
     if order is None:
         queue = np.arange(len(scores)).reshape(rows, len(scores) // max(rows, 1)).T.ravel()
@@ -37,7 +38,7 @@ def seat(
     chosen, load = np.full((len(scores), picks), -1, np.int64), np.zeros(labels, np.int64)
     limit = seats.block_limit(scores.shape[1], picks)
     arrays = scores.contiguous().numpy(), candidates.contiguous().numpy()
-    _seat_groups(*arrays, queue, spare, limit, bonus, late, chosen, load)
+    _seat_groups(*arrays, queue, spare, limit, chosen, load)
     return torch.from_numpy(chosen), torch.from_numpy(load)
 
 
@@ -48,14 +49,13 @@ def _seat_groups(
     queue: np.ndarray,
     spare: int,
     limit: int,
-    bonus: int,
-    late: int,
     chosen: np.ndarray,
     load: np.ndarray,
 ) -> None:
     items, size, picks, labels = len(queue), scores.shape[1], chosen.shape[1], len(load)
     groups = max(1, min(spare // GROUP_SPARE, -(-items // (limit * GROUP_BLOCKS))))
-    block = max(1, min(limit, spare // groups * labels // (BLOCK_SHARE * size)))
+    spare //= groups
+    block = max(1, min(limit, spare * min(spare, GROUP_SPARE) * labels // (GROUP_SPARE * BLOCK_SHARE * size)))
     length = max(1, -(-items // (groups * block))) * block
     free, unclaimed, price = (
         np.empty(labels, np.int64),
@@ -65,13 +65,17 @@ def _seat_groups(
     keys = np.empty(size, np.int64)
     own = 0
     for start in range(0, items, length):
-        free[:] = spare // groups
+        free[:] = spare
         for first in range(start, min(start + length, items), block):
             progress = (first - start) * 16 // length
-            gain = bonus + late * progress * progress * progress // 4096
+            gain = (
+                (FIRST_PRICE + LAST_PRICE * progress**3 // 16**3)
+                * min(spare, PRICED_SPARE) ** 2
+                // PRICED_SPARE**2
+            )
             for label in range(labels):
                 unclaimed[label] = free[label]
-                price[label] = min(gain * min(spare // groups + 2, 4096) // (free[label] + 2), SCORE_LIMIT)
+                price[label] = min(gain * min(spare + 2, 4096) // (free[label] + 2), SCORE_LIMIT)
             for item in queue[first : min(first + block, start + length)]:
                 for place in range(size):
                     label = candidates[item, place]

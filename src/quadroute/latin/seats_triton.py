@@ -16,6 +16,9 @@ CLOSED = tl.constexpr(seats.CLOSED)
 GROUP_SPARE = tl.constexpr(seats.GROUP_SPARE)
 GROUP_BLOCKS = tl.constexpr(seats.GROUP_BLOCKS)
 BLOCK_SHARE = tl.constexpr(seats.BLOCK_SHARE)
+PRICED_SPARE = tl.constexpr(seats.PRICED_SPARE)
+FIRST_PRICE = tl.constexpr(seats.FIRST_PRICE)
+LAST_PRICE = tl.constexpr(seats.LAST_PRICE)
 _PROGRAMS = 1024
 
 
@@ -28,8 +31,6 @@ def seat(
     picks: int,
     labels: int,
     factor: int,
-    bonus: int,
-    late: int,
 ) -> tuple[Tensor, Tensor]:
     items, size = scores.shape
     load = scores.new_empty(labels, dtype=torch.int64)
@@ -39,14 +40,14 @@ def seat(
     if order is not None:
         chosen.fill_(-1)
     limit, width = seats.block_limit(size, picks), 1 << (size + picks - 1).bit_length()
-    options = scores.new_empty((2, items, width), dtype=torch.int32)
+    offers = scores.new_empty((2, items, width), dtype=torch.int32)
     queue = order, count, items, rows, factor
     sizes = size, picks, labels, limit, width, max(32, 1 << (labels - 1).bit_length())
     _list_options[(min(_PROGRAMS, -(-items // 32)),)](
-        scores.contiguous(), candidates.contiguous(), options, load, *queue, *sizes, num_warps=8
+        scores.contiguous(), candidates.contiguous(), offers, load, *queue, *sizes, num_warps=8
     )
     _seat_group[(-(-items // (limit * seats.GROUP_BLOCKS)),)](
-        options, chosen, load, bonus, late, *queue, *sizes, 1 << (picks - 1).bit_length(), num_warps=8
+        offers, chosen, load, *queue, *sizes, 1 << (picks - 1).bit_length(), num_warps=8
     )
     return chosen, load
 
@@ -60,9 +61,11 @@ def _layout(
     capacity = tl.maximum(tl.cdiv(items * PICKS * factor, LABELS * PER_MILLE), PICKS * tl.cdiv(items, LABELS))
     spare = capacity - tl.cdiv(items * PICKS, LABELS)
     groups = tl.maximum(1, tl.minimum(spare // GROUP_SPARE, tl.cdiv(items, LIMIT * GROUP_BLOCKS)))
-    block = tl.maximum(1, tl.minimum(LIMIT, spare // groups * LABELS // (BLOCK_SHARE * SIZE)))
+    spare //= groups
+    block = spare * tl.minimum(spare, GROUP_SPARE) * LABELS // (GROUP_SPARE * BLOCK_SHARE * SIZE)
+    block = tl.maximum(1, tl.minimum(LIMIT, block))
     length = tl.maximum(1, tl.cdiv(items, groups * block)) * block
-    return items.to(tl.int32), (spare // groups).to(tl.int32), block.to(tl.int32), length.to(tl.int32)
+    return items.to(tl.int32), spare.to(tl.int32), block.to(tl.int32), length.to(tl.int32)
 
 
 @triton.jit
@@ -76,7 +79,7 @@ def _item(order, turn, live, total, rows):
 
 @triton.jit(do_not_specialize=["total", "rows", "factor"])
 def _list_options(
-    scores, candidates, options, load, order, count, total, rows, factor,
+    scores, candidates, offers, load, order, count, total, rows, factor,
     SIZE: tl.constexpr, PICKS: tl.constexpr, LABELS: tl.constexpr, LIMIT: tl.constexpr,
     WIDTH: tl.constexpr, BINS: tl.constexpr,
 ):  # fmt: skip
@@ -104,7 +107,7 @@ def _list_options(
         key = tl.where(place < SIZE, score, OWN_SCORE - place) * LABEL_SPAN + label
         key = tl.where((place < SIZE) | ((place < SIZE + PICKS) & (repeated == 0)), key, CLOSED)
         needs = tl.where((label - own + LABELS) % LABELS < PICKS, 0, claims + 1)
-        target = options + turn[:, None].to(tl.int64) * WIDTH + place
+        target = offers + turn[:, None].to(tl.int64) * WIDTH + place
         tl.store(target, key, live[:, None])
         tl.store(target + total.to(tl.int64) * WIDTH, needs, live[:, None])
         first += tl.num_programs(0) * block
@@ -128,9 +131,9 @@ def _earlier_claims(
     return claims
 
 
-@triton.jit(do_not_specialize=["bonus", "late", "total", "rows", "factor"])
+@triton.jit(do_not_specialize=["total", "rows", "factor"])
 def _seat_group(
-    options, chosen, load, bonus, late, order, count, total, rows, factor,
+    offers, chosen, load, order, count, total, rows, factor,
     SIZE: tl.constexpr, PICKS: tl.constexpr, LABELS: tl.constexpr, LIMIT: tl.constexpr,
     WIDTH: tl.constexpr, BINS: tl.constexpr, SLOTS: tl.constexpr,
 ):  # fmt: skip
@@ -139,17 +142,18 @@ def _seat_group(
     start = tl.program_id(0) * length
     stop = tl.minimum(start + length, items)
     free, got = tl.full((BINS,), 0, tl.int32) + spare, tl.zeros((BINS,), tl.int32)
-    first = start
-    key, needs = _read_options(options, first + lane, (lane < block) & (first + lane < stop), total, WIDTH)
+    first, plenty = start, tl.minimum(spare, PRICED_SPARE)
+    key, needs = _read_options(offers, first + lane, (lane < block) & (first + lane < stop), total, WIDTH)
     while first < stop:
         turn = first + lane
         live = (lane < block) & (turn < stop)
         # Read ahead, so that the wait for memory overlaps this block's work.
         next_key, next_needs = _read_options(
-            options, turn + block, (lane < block) & (turn + block < stop), total, WIDTH
+            offers, turn + block, (lane < block) & (turn + block < stop), total, WIDTH
         )
         progress = (first - start) * 16 // length
-        gain = bonus + late * progress * progress * progress // 4096
+        gain = FIRST_PRICE + LAST_PRICE * progress * progress * progress // 4096
+        gain = gain * plenty * plenty // (PRICED_SPARE * PRICED_SPARE)
         price = tl.minimum(gain * tl.minimum(spare + 2, 4096) // (free + 2), SCORE_LIMIT)
         state = price * LABEL_SPAN + tl.minimum(free, LABEL_SPAN - 1)
         seen = tl.reshape(
@@ -170,8 +174,8 @@ def _seat_group(
 
 
 @triton.jit
-def _read_options(options, turn, live, total, WIDTH: tl.constexpr):
-    source = options + turn[:, None].to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
+def _read_options(offers, turn, live, total, WIDTH: tl.constexpr):
+    source = offers + turn[:, None].to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[None, :]
     return tl.load(source, live[:, None], CLOSED), tl.load(
         source + total.to(tl.int64) * WIDTH, live[:, None], 0
     )

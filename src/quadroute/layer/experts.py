@@ -22,7 +22,7 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 
 class _Weights(nn.Module):
-    """`up` of (..., dim, hidden), twice as wide for SwiGLU with the gate first, and `down` of (..., hidden, dim)."""
+    """`up` of (..., dim, hidden), doubled for SwiGLU with the gate first; `down` of (..., hidden, dim)."""
 
     def __init__(self, leading: tuple[int, ...], dim: int, hidden: int, activation: Activation) -> None:
         super().__init__()

@@ -11,6 +11,9 @@ from quadroute.routers.routing import Routing
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
 
+# On a CPU, giving an expert a product of its own costs about as much as this many multiplications.
+_CALL_COST = 2**20
+
 
 class MoE(nn.Module):
     """`router.num_experts` feed-forward experts of width `hidden`, and `shared_experts` that all tokens use.
@@ -59,8 +62,8 @@ class MoE(nn.Module):
             routing = self.router(x, token_ids=token_ids, positions=positions, mask=mask)
         elif routing.experts.shape[:-1] != x.shape[:-1] or len(routing.load) != self.router.num_experts:
             raise ValueError(
-                f"the routing is of {tuple(routing.experts.shape[:-1])} tokens and {len(routing.load)} experts, "
-                f"but this call has {tuple(x.shape[:-1])} and {self.router.num_experts}"
+                f"the routing is of {tuple(routing.experts.shape[:-1])} tokens and {len(routing.load)} "
+                f"experts, but this call has {tuple(x.shape[:-1])} and {self.router.num_experts}"
             )
         picks = routing.experts.flatten(0, -2), routing.weights.flatten(0, -2)
         y = self.experts(x.flatten(0, -2), *picks, self._padded_rows(routing))
@@ -77,6 +80,9 @@ class MoE(nn.Module):
 
     def _padded_rows(self, routing: Routing) -> int | None:
         """The rows that each expert is padded to, or None to pack them."""
-        if self.dispatch == "auto":
-            return routing.capacity if self.experts.up.is_cuda else None
-        return routing.capacity if self.dispatch == "fixed" else None
+        if self.dispatch != "auto" or routing.capacity is None:
+            return routing.capacity if self.dispatch == "fixed" else None
+        down = self.experts.down
+        padding = routing.capacity - routing.experts.numel() // self.router.num_experts
+        is_cheap = padding * down.shape[1] * down.shape[2] <= _CALL_COST
+        return routing.capacity if down.is_cuda or is_cheap else None

@@ -1,72 +1,96 @@
 """The experts' matrix products, on rows that are in equal groups (`ends` is None) or packed."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm
 
+from quadroute.runtime.memory import empty
+from quadroute.runtime.team import team_for
+
+_MAX_GROUPS = 1023  # of PyTorch's grouped kernel
+
 
 def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
     """Each expert's (n, a) rows times its (a, b) matrix. Packed rows past the last end are left unset."""
-    if ends is None:
-        return torch.bmm(rows.unflatten(0, (len(matrices), -1)), matrices).flatten(0, 1)
-    return (
-        _packed_multiply(rows, matrices, ends)
-        if torch.compiler.is_compiling()
-        else _multiply(rows, matrices, ends)
-    )
+    return (_traced_multiply if torch.compiler.is_compiling() else _multiply)(rows, matrices, ends)
 
 
 def correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -> Tensor:
     """Each expert's `left.T @ right`: the gradient of its matrix."""
-    if ends is None:
-        return torch.bmm(left.unflatten(0, (experts, -1)).mT, right.unflatten(0, (experts, -1)))
-    return (
-        _packed_correlate(left, right, ends)
-        if torch.compiler.is_compiling()
-        else _correlate(left, right, ends)
-    )
+    return (_traced_correlate if torch.compiler.is_compiling() else _correlate)(left, right, ends, experts)
 
 
 @cache
-def _is_hopper_or_later(device: torch.device) -> bool:
+def _has_grouped_kernel(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
-def has_grouped_kernel(rows: Tensor, *widths: int) -> bool:
+def _can_group(rows: Tensor, experts: int, *widths: int) -> bool:
     """Whether PyTorch multiplies packed rows in one kernel, with no wait for the host."""
-    aligned = all(width % 8 == 0 for width in widths)
-    return rows.dtype == torch.bfloat16 and aligned and len(rows) > 0 and _is_hopper_or_later(rows.device)
+    fits = rows.shape[0] > 0 and experts <= _MAX_GROUPS and all(width % 8 == 0 for width in widths)
+    return rows.dtype == torch.bfloat16 and fits and _has_grouped_kernel(rows.device)
 
 
-def _groups(ends: Tensor) -> list[tuple[int, slice]]:
-    stops = ends.tolist()
-    return [(expert, slice(*span)) for expert, span in enumerate(zip([0, *stops], stops, strict=False))]
-
-
-def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    if len(ends) < 1024 and has_grouped_kernel(rows, *matrices.shape[1:]):
+def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
+    experts, inner, outer = matrices.shape
+    if ends is not None and _can_group(rows, experts, inner, outer):
         return grouped_mm(rows, matrices, offs=ends)
-    result = rows.new_empty(len(rows), matrices.shape[2])
-    for expert, span in _groups(ends):
-        if span.stop > span.start:
-            torch.mm(rows[span], matrices[expert], out=result[span])
+    result, each = empty(rows, rows.shape[0], outer), rows.shape[0] // experts
+    if ends is None:
+        torch.bmm(rows.view(experts, each, inner), matrices, out=result.view(experts, each, outer))
+        return result
+    used, sizes = _groups(ends)
+    lefts, outs = (values[: sum(sizes)].split(sizes) for values in (rows, result))
+    _multiply_each(lefts, [matrices[expert] for expert in used], outs, sizes)
     return result
 
 
-def _correlate(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    if len(ends) < 1024 and has_grouped_kernel(left, left.shape[1], right.shape[1]):
+def _correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -> Tensor:
+    (rows, inner), outer = left.shape, right.shape[1]
+    if ends is not None and _can_group(left, experts, inner, outer):
         return grouped_mm(left.T, right, offs=ends)
-    result = left.new_empty(len(ends), left.shape[1], right.shape[1])
-    for expert, span in _groups(ends):
-        torch.mm(left[span].T, right[span], out=result[expert])
+    result, each = empty(left, experts, inner, outer), rows // experts
+    if ends is None:
+        return torch.bmm(left.view(experts, each, inner).mT, right.view(experts, each, outer), out=result)
+    sizes = _sizes(ends).tolist()
+    _multiply_each(
+        left.T[:, : sum(sizes)].split(sizes, 1), right[: sum(sizes)].split(sizes), result.unbind(), sizes
+    )
     return result
 
 
-_packed_multiply = torch.library.custom_op("quadroute::packed_multiply", _multiply, mutates_args=())
-_packed_multiply.register_fake(lambda rows, matrices, ends: rows.new_empty(len(rows), matrices.shape[2]))
-_packed_correlate = torch.library.custom_op("quadroute::packed_correlate", _correlate, mutates_args=())
-_packed_correlate.register_fake(
-    lambda left, right, ends: left.new_empty(len(ends), left.shape[1], right.shape[1])
+def _groups(ends: Tensor) -> tuple[list[int], list[int]]:
+    """The experts that have rows, and how many each has."""
+    sizes = _sizes(ends)
+    used = sizes.nonzero()[:, 0]
+    return used.tolist(), sizes[used].tolist()
+
+
+def _sizes(ends: Tensor) -> Tensor:
+    return ends.diff(prepend=ends.new_zeros(1)).cpu()
+
+
+def _multiply_each(
+    lefts: Sequence[Tensor], rights: Sequence[Tensor], outs: Sequence[Tensor], sizes: list[int]
+) -> None:
+    def run(start: int, stop: int) -> None:
+        with torch.inference_mode():
+            for index in range(start, stop):
+                torch.mm(lefts[index], rights[index], out=outs[index])
+
+    # Whole products spread over threads better than parts of one do, if there are enough to go round.
+    if sizes and outs[0].is_cpu and 3 * torch.get_num_threads() * max(sizes) <= sum(sizes):
+        team_for(run, len(sizes))
+    else:
+        run(0, len(sizes))
+
+
+_traced_multiply = torch.library.custom_op("quadroute::multiply", _multiply, mutates_args=())
+_traced_correlate = torch.library.custom_op("quadroute::correlate", _correlate, mutates_args=())
+_traced_multiply.register_fake(lambda rows, matrices, _: rows.new_empty(rows.shape[0], matrices.shape[2]))
+_traced_correlate.register_fake(
+    lambda left, right, _, experts: left.new_empty(experts, left.shape[1], right.shape[1])
 )

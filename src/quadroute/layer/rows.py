@@ -12,7 +12,7 @@ from quadroute.runtime.operators import operator
 
 @operator(__name__)
 def number_rows(experts: Tensor, num_experts: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`slots`, `places`, and where each expert's rows end. They are packed, or `capacity` apart if it is not 0."""
+    """`slots`, `places`, and where each expert's rows end. A `capacity` of 0 packs them."""
     rows = num_experts * capacity if capacity else experts.numel()
     slots, places, ends = (
         experts.new_empty(n, dtype=torch.int32) for n in (rows, experts.shape, num_experts)

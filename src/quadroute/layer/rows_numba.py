@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, types
-from numba.extending import overload
+from numba import njit
 from torch import Tensor
 
-from quadroute.runtime.floats import KERNEL, array, load, store, writable
-from quadroute.runtime.threads import parallel_for
+from quadroute.runtime.floats import KERNEL, array, exp, load, store, writable
+from quadroute.runtime.team import team_for
 
 # Waking a thread costs about as much as this many elements.
-_GRAIN = 2**19
+_GRAIN = 2**16
 _ONE = np.float32(1)
 _CUBIC = 0.044715
 _GELU = 2 * math.sqrt(2 / math.pi)
@@ -54,7 +53,7 @@ def activate_backward(
 
 
 def _over_rows(kernel: Any, rows: Tensor, *args: Any) -> None:
-    parallel_for(kernel, len(rows), *args, grain=_GRAIN // rows.shape[1] + 1)
+    team_for(kernel, len(rows), *args, grain=_GRAIN // rows.shape[1] + 1)
 
 
 @njit(cache=True, nogil=True)
@@ -170,7 +169,7 @@ def _activate_backward(
 @njit(inline="always")
 def _silu(x: Any) -> tuple[Any, Any]:
     """The value and the slope."""
-    sigmoid = _ONE / (_ONE + _exp(-x))
+    sigmoid = _ONE / (_ONE + exp(-x))
     return x * sigmoid, sigmoid * (_ONE + x * (_ONE - sigmoid))
 
 
@@ -178,26 +177,7 @@ def _silu(x: Any) -> tuple[Any, Any]:
 def _gelu(x: Any) -> tuple[Any, Any]:
     """The value and the slope of the tanh form."""
     real = type(x)
-    sigmoid = _ONE / (_ONE + _exp(-real(_GELU) * x * (_ONE + real(_CUBIC) * x * x)))
+    sigmoid = _ONE / (_ONE + exp(-real(_GELU) * x * (_ONE + real(_CUBIC) * x * x)))
     return x * sigmoid, sigmoid * (
         _ONE + x * (_ONE - sigmoid) * real(_GELU) * (_ONE + real(3 * _CUBIC) * x * x)
     )
-
-
-def _exp(x: Any) -> Any:
-    return math.exp(x)
-
-
-@overload(_exp, jit_options={"fastmath": {"contract"}, "forceinline": True})
-def _vector_exp(x):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-    """In float32, 2**n times a Taylor polynomial: unlike the C library's exp, the compiler vectorises it."""
-
-    def single(x):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        x = min(max(x, np.float32(-60)), np.float32(60))
-        n = np.rint(x * np.float32(1 / math.log(2)))
-        r = x - n * np.float32(math.log(2))
-        tail = np.float32(1 / 24) + r * (np.float32(1 / 120) + r * np.float32(1 / 720))
-        series = _ONE + r * (_ONE + r * (np.float32(1 / 2) + r * (np.float32(1 / 6) + r * tail)))
-        return series * np.int32(np.int32(np.int32(n) + np.int32(127)) << np.int32(23)).view(np.float32)
-
-    return single if x == types.float32 else lambda x: math.exp(x)

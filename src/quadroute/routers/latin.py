@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quadroute.latin.seats import MAX_CANDIDATES, SCORE_UNIT, per_mille, seat, seat_count
+from quadroute.latin.seats import MAX_CANDIDATES, per_mille, seat, seat_count
 from quadroute.routers.linear import LinearRouter
 from quadroute.routers.routing import Choice
 from quadroute.routers.scoring import Weigh, score_candidates
@@ -18,7 +18,6 @@ _AVERAGE_RATE = 0.1
 _LEAST_LOAD = 1e-3
 _FEW_SPARE_SEATS = 4
 _ROW_LOAD = 0.5
-_BONUS = (1 * SCORE_UNIT, 4 * SCORE_UNIT)
 
 
 class LatinRouter(LinearRouter):
@@ -107,7 +106,7 @@ class LatinRouter(LinearRouter):
     def _seat(self, scores: Tensor, candidates: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, int]:
         count, sizes = scores.shape[0], (self.top_k, self.num_experts, per_mille(self.capacity_factor))
         queue = (None, None) if tokens.mask is None else (tokens.order, tokens.count)
-        experts, load = seat(scores, candidates, *queue, tokens.rows, *sizes, *_BONUS)
+        experts, load = seat(scores, candidates, *queue, tokens.rows, *sizes)
         capacity = min(count, seat_count(count, *sizes))
         if not torch.compiler.is_compiling() and not self._warned_of_seats and capacity < count:
             self._check_spare_seats(count, capacity)
@@ -118,7 +117,8 @@ class LatinRouter(LinearRouter):
         if capacity - share <= _FEW_SPARE_SEATS - 1:
             self._warned_of_seats = True
             warnings.warn(
-                f"{count} tokens leave each of {self.num_experts} experts {capacity - share:.0f} spare seats, so many "
-                f"are forced off their candidates; use larger batches or capacity_factor={1 + _FEW_SPARE_SEATS / share:.2f}",
+                f"{count} tokens leave each of {self.num_experts} experts {capacity - share:.0f} spare "
+                "seats, so many are forced off their candidates; use larger batches or "
+                f"capacity_factor={1 + _FEW_SPARE_SEATS / share:.2f}",
                 stacklevel=1,
             )

@@ -41,7 +41,7 @@ class Routing:
         return self._spread(self.weights.flatten(0, -2), self.experts.flatten(0, -2))
 
     def preferences(self) -> Tensor:
-        """(tokens, E) router probabilities before any pick, zero on padding and outside a token's candidates."""
+        """(tokens, E) probabilities before any pick, zero on padding and outside a token's candidates."""
         if self.probabilities is None:
             return self.dense()
         routed = (self.experts.flatten(0, -2) >= 0).any(-1, keepdim=True)

@@ -8,6 +8,9 @@ from torch.autograd.function import once_differentiable
 
 from quadroute.runtime.operators import operator
 
+# Logits are this times x @ weight.T. A router that learns more slowly than its experts trains a better model.
+LOGIT_SCALE = 0.25
+
 
 @operator(__name__)
 def score_candidates(

@@ -1,18 +1,17 @@
 """Latin routing's operators on the CPU. Only the candidates' rows of the router are ever multiplied."""
 
-import math
-
 import numpy as np
 import torch
 from numba import njit
 from torch import Tensor
 
 from quadroute.routers.hashing import scramble
-from quadroute.runtime.floats import INLINE, KERNEL, array, load, store, writable
-from quadroute.runtime.threads import parallel_for
+from quadroute.routers.scoring import LOGIT_SCALE
+from quadroute.runtime.floats import INLINE, KERNEL, array, exp, load, store, writable
+from quadroute.runtime.team import team_for
 
 # Waking a thread costs about as much as this many multiplications.
-_GRAIN = 2**21
+_GRAIN = 2**18
 _NO_INTEGERS, _NO_MASK, _NO_FLOATS = (
     np.empty(0, np.int64),
     np.empty(0, np.bool_),
@@ -43,26 +42,26 @@ def score_candidates(
     best, counts = np.full((shape[0], top_k), -1, np.int64), np.zeros(weight.shape[0], np.int64)
     keys = (_NO_INTEGERS if values is None else array(values) for values in (ids, positions))
     _look_up(starts.numpy(), cells.numpy(), *keys, length, candidates)
-    parallel_for(_multiply, shape[0], array(x), array(weight), candidates, logits, grain=_grain(x, shape[1]))
+    team_for(_multiply, shape[0], array(x), array(weight), candidates, logits, grain=_grain(x, shape[1]))
     real = _NO_MASK if mask is None else array(mask)
-    _rank(candidates, logits, array(correction), np.float32(prior), real, scores, best, counts)
+    _rank(candidates, logits, correction.numpy(), np.float32(prior), real, scores, best, counts)
     return tuple(map(torch.from_numpy, (candidates, logits, scores, best, counts)))
 
 
 def weigh(
     x: Tensor, weight: Tensor, candidates: Tensor, logits: Tensor, experts: Tensor
 ) -> tuple[Tensor, ...]:
-    weights, probabilities = np.zeros(experts.shape, np.float32), logits.softmax(1)
+    weights, probabilities = np.zeros(experts.shape, np.float32), _softmax(logits.numpy())
     inputs = (
         array(x),
         array(weight),
         candidates.numpy(),
         logits.numpy(),
-        probabilities.numpy(),
+        probabilities,
         experts.numpy(),
     )
     forced = np.array(_weigh(*inputs, weights), np.float32)
-    return torch.from_numpy(weights), probabilities, torch.from_numpy(forced)
+    return tuple(map(torch.from_numpy, (weights, probabilities, forced)))
 
 
 def weigh_backward(
@@ -79,8 +78,12 @@ def weigh_backward(
     parts = max(1, min(torch.get_num_threads(), x.shape[0] // _grain(x, 2 * candidates.shape[1])))
     by_x, by_weight = writable(x, *x.shape), np.zeros((parts, *weight.shape), np.float32)
     incoming = array(by_weights), _NO_FLOATS if by_probabilities is None else array(by_probabilities)
-    saved = map(array, (x, weight, candidates, experts, weights, probabilities))
-    parallel_for(_weigh_backward, parts, *incoming, *saved, array(by_x), by_weight)
+    saved = (
+        array(x),
+        array(weight),
+        *(values.numpy(force=True) for values in (candidates, experts, weights, probabilities)),
+    )
+    team_for(_weigh_backward, parts, *incoming, *saved, array(by_x), by_weight)
     return by_x.to(x.dtype), torch.from_numpy(by_weight.sum(0) if parts > 1 else by_weight[0]).to(
         weight.dtype
     )
@@ -99,8 +102,10 @@ def _look_up(
     length: int,
     candidates: np.ndarray,
 ) -> None:
+    counted = -1
     for token in range(len(candidates)):
-        position = positions[token] if len(positions) else token % length
+        counted = counted + 1 if counted + 1 < length else 0
+        position = positions[token] if len(positions) else counted
         if not len(ids):
             row = position % len(cells)
         elif 0 <= ids[token] < len(starts) - 1:
@@ -113,11 +118,11 @@ def _look_up(
 
 
 @njit(**INLINE)
-def _dot(left: np.ndarray, right: np.ndarray) -> np.float32:
+def _logit(left: np.ndarray, right: np.ndarray) -> np.float32:
     total = np.float32(0)
     for column in range(len(left)):
         total += np.float32(load(left, column) * load(right, column))
-    return total
+    return total * np.float32(LOGIT_SCALE)
 
 
 @njit(**KERNEL)
@@ -126,7 +131,7 @@ def _multiply(
 ) -> None:
     for token in range(start, stop):
         for place in range(candidates.shape[1]):
-            logits[token, place] = _dot(x[token], weight[candidates[token, place]])
+            logits[token, place] = _logit(x[token], weight[candidates[token, place]])
 
 
 @njit(cache=True, nogil=True)
@@ -169,6 +174,28 @@ def _place_of(candidates: np.ndarray, token: int, expert: int) -> int:
 
 
 @njit(**KERNEL)
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    """The rows are too short to vectorise, so the exponentials are taken in one flat pass."""
+    result = np.empty_like(logits)
+    for token in range(len(logits)):
+        peak = logits[token, 0]
+        for place in range(logits.shape[1]):
+            peak = max(peak, logits[token, place])
+        for place in range(logits.shape[1]):
+            result[token, place] = logits[token, place] - peak
+    flat = result.reshape(-1)
+    for index in range(len(flat)):
+        flat[index] = exp(flat[index])
+    for token in range(len(logits)):
+        total = np.float32(0)
+        for place in range(logits.shape[1]):
+            total += result[token, place]
+        for place in range(logits.shape[1]):
+            result[token, place] /= total
+    return result
+
+
+@njit(**KERNEL)
 def _weigh(
     x: np.ndarray,
     weight: np.ndarray,
@@ -193,13 +220,13 @@ def _weigh(
             if place >= 0:
                 weights[token, pick] = logits[token, place]
             else:
-                weights[token, pick] = _dot(x[token], weight[experts[token, pick]])
+                weights[token, pick] = _logit(x[token], weight[experts[token, pick]])
             peak = max(peak, weights[token, pick])
         for pick in range(top_k):
-            weights[token, pick] = math.exp(weights[token, pick] - peak)
+            weights[token, pick] = exp(weights[token, pick] - peak)
             total += weights[token, pick]
         for place in range(candidates.shape[1] if top_k == 1 else 0):
-            total += math.exp(logits[token, place] - peak)
+            total += exp(logits[token, place] - peak)
         for pick in range(top_k):
             weights[token, pick] /= total
         forced += is_forced
@@ -229,7 +256,8 @@ def _weigh_backward(
                 token, by_weights, by_probabilities, candidates, experts, weights, probabilities, by_logit
             )
             features, out = x[token], by_x[token]
-            for place, slope in enumerate(by_logit):
+            for place in range(len(by_logit)):
+                slope = by_logit[place] * np.float32(LOGIT_SCALE)
                 if slope != 0:
                     expert = candidates[token, place] if place < size else experts[token, place - size]
                     row, by_row = weight[expert], by_weight[part, expert]

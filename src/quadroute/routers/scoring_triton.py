@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quadroute.routers import hashing
+from quadroute.routers import hashing, scoring
 
+LOGIT_SCALE = tl.constexpr(scoring.LOGIT_SCALE)
 LOW_BITS = tl.constexpr(hashing.LOW_BITS)
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, hashing.MULTIPLIERS)
 
@@ -52,8 +53,8 @@ def score_candidates(
     best, load = x.new_empty(count, top_k, dtype=torch.int64), x.new_zeros(num_experts, dtype=torch.int64)
     width = _power_of_two(size)
     _score[(-(-count // _height(width)),)](
-        dense, correction, starts, cells, *_contiguous(ids, positions, mask), candidates, logits, scores, best, load,
-        count, length, starts.shape[0] - 1, rows, prior,
+        dense, correction, starts, cells, *_contiguous(ids, positions, mask),
+        candidates, logits, scores, best, load, count, length, starts.shape[0] - 1, rows, prior,
         num_experts, size, top_k, _height(width), width, max(32, _power_of_two(num_experts)),
     )  # fmt: skip
     return candidates, logits, scores, best, load
@@ -69,8 +70,8 @@ def weigh(
         logits.new_zeros(()),
     )
     _weigh[(-(-count // 16),)](
-        x.contiguous(), weight.contiguous(), candidates, logits, experts, weights, probabilities, forced, count,
-        x.shape[1], size, top_k, 16, _power_of_two(size), _power_of_two(top_k),
+        x.contiguous(), weight.contiguous(), candidates, logits, experts, weights, probabilities, forced,
+        count, x.shape[1], size, top_k, 16, _power_of_two(size), _power_of_two(top_k),
     )  # fmt: skip
     return weights, probabilities, forced
 
@@ -88,8 +89,8 @@ def weigh_backward(
     (count, size), num_experts = candidates.shape, weight.shape[0]
     by_logits, bins = x.new_empty(count, num_experts), _power_of_two(num_experts)
     _logit_gradient[(-(-count // _height(bins)),)](
-        *_contiguous(by_weights, by_probabilities), candidates, experts, weights, probabilities, by_logits, count,
-        num_experts, size, experts.shape[1], _height(bins), bins,
+        *_contiguous(by_weights, by_probabilities), candidates, experts, weights, probabilities,
+        by_logits, count, num_experts, size, experts.shape[1], _height(bins), bins,
     )  # fmt: skip
     with torch.autocast(x.device.type, enabled=False):
         return by_logits @ weight.to(x.dtype), (by_logits.T @ x).to(weight.dtype)
@@ -132,7 +133,7 @@ def _score(
     expert = tl.load(
         cells + _cell(token, live, starts, ids, positions, length, known, rows) * SIZE + place, listed, 0
     )
-    logit = tl.load(dense + token * EXPERTS + expert, listed, 0.0)
+    logit = LOGIT_SCALE * tl.load(dense + token * EXPERTS + expert, listed, 0.0)
     score = logit + tl.load(correction + expert) + tl.where(place < TOP_K, prior, 0.0)
     score = tl.where(listed & (score == score), score, -float("inf"))
     tl.store(candidates + offset, expert, listed)
@@ -167,7 +168,7 @@ def _weigh(
         value = tl.sum(tl.where(candidate == expert, logit, 0.0), 1)[:, None]
         stray = (tl.max((candidate == expert).to(tl.int32), 1)[:, None] == 0) & (expert >= 0)
         if tl.max(stray.to(tl.int32)) > 0:
-            value += _dots(x + token * DIM, weight + expert * DIM, stray, DIM, HEIGHT)
+            value += LOGIT_SCALE * _dots(x + token * DIM, weight + expert * DIM, stray, DIM, HEIGHT)
         picked = tl.where(slot == pick, value, picked)
         off |= stray.to(tl.int32)
     share = 1 / (off + tl.sum(tl.exp(logit - picked), 1)[:, None]) if TOP_K == 1 else _softmax(picked)
@@ -215,7 +216,11 @@ def _logit_gradient(
         pull = share * _spread(by_probabilities, candidates, token, live, SIZE, HEIGHT, BINS)
         gradient += pull - share * tl.sum(pull, 1)[:, None]
     real = tl.load(experts + token * TOP_K, live, -1) >= 0
-    tl.store(by_logits + token * EXPERTS + expert, tl.where(real, gradient, 0.0), live & (expert < EXPERTS))
+    tl.store(
+        by_logits + token * EXPERTS + expert,
+        tl.where(real, LOGIT_SCALE * gradient, 0.0),
+        live & (expert < EXPERTS),
+    )
 
 
 @triton.jit

@@ -64,6 +64,10 @@ class SimplexRouter(LinearRouter):
             best, experts = scores.topk(self.top_k)
             b = (best - best[:, :1].detach()) * self.log_scale.exp()
             weights = solve(self._hessian(experts), b, simplex=True, check=False).x
+            if self.top_k == 1:
+                # The only weight is always 1, so it borrows the gradient of its log-probability.
+                chosen = scores.log_softmax(-1).gather(1, experts)
+                weights = weights + (chosen - chosen.detach())
         return Choice(
             experts.where(weights != 0, -1),
             weights,

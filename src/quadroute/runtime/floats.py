@@ -1,5 +1,6 @@
 """Let one Numba kernel serve float32, float64 and bfloat16, which NumPy lacks and so sees as uint16."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from numba import types
 from numba.extending import overload
 from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from quadroute.runtime.memory import empty
 
 # Lets sums vectorise, but keeps NaN and infinity, which must reach the loss.
 FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
@@ -27,7 +30,7 @@ def array(tensor: torch.Tensor) -> np.ndarray:
 
 def writable(like: torch.Tensor, *shape: int) -> torch.Tensor:
     """An empty tensor that a kernel can fill, to be cast to `like.dtype` afterwards."""
-    return like.new_empty(shape, dtype=torch.float32 if like.dtype == torch.float16 else like.dtype)
+    return like.new_empty(shape, dtype=torch.float32) if like.dtype == torch.float16 else empty(like, *shape)
 
 
 def load(row: Any, index: int) -> Any:
@@ -58,3 +61,25 @@ def _store(row, index, value):  # type: ignore[no-untyped-def]  # noqa: ANN001, 
         row[index] = np.uint16(np.uint32(bits + np.uint32(0x7FFF) + odd) >> np.uint32(16))
 
     return rounded if row.dtype == types.uint16 else plain
+
+
+def exp(x: Any) -> Any:
+    """In a kernel: the exponential, in a form that vectorises. In float32, x is clipped to [-60, 60]."""
+    raise NotImplementedError("exp runs only inside a Numba kernel")
+
+
+@overload(exp, jit_options={"fastmath": {"contract"}, "forceinline": True})
+def _exp(x):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+    """2**n times a Taylor polynomial."""
+
+    def single(x):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
+        x = min(max(x, np.float32(-60)), np.float32(60))
+        n = np.rint(x * np.float32(1 / math.log(2)))
+        r = x - n * np.float32(math.log(2))
+        tail = np.float32(1 / 24) + r * (np.float32(1 / 120) + r * np.float32(1 / 720))
+        series = np.float32(1) + r * (
+            np.float32(1) + r * (np.float32(1 / 2) + r * (np.float32(1 / 6) + r * tail))
+        )
+        return series * np.int32(np.int32(np.int32(n) + np.int32(127)) << np.int32(23)).view(np.float32)
+
+    return single if x == types.float32 else lambda x: math.exp(x)

@@ -1,4 +1,4 @@
-"""Register kernels as PyTorch operators, so that the tensor's device picks one and `torch.compile` traces it."""
+"""Register kernels as PyTorch operators, which the tensor's device picks and `torch.compile` traces."""
 
 from collections.abc import Callable
 from functools import cache
