@@ -11,7 +11,7 @@ def pack(weights: np.ndarray, cells: np.ndarray, leading: int, rng: np.random.Ge
     shuffled = rng.permutation(len(weights))
     order = shuffled[np.argsort(-weights[shuffled], kind="stable")]
     columns = rng.integers(len(cells), size=len(weights))
-    return _pack(weights, order, columns, np.ascontiguousarray(cells), leading)  # type: ignore[no-any-return]
+    return _pack(weights, order, columns, np.ascontiguousarray(cells), leading)
 
 
 @njit(cache=True, nogil=True)

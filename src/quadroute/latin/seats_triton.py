@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Seating on a GPU: all blocks list their options at once, then one program for each group seats them."""
 
 import torch

@@ -24,10 +24,10 @@ class Layout:
         return cls(slots, places, None if capacity else ends)
 
     def dispatch(self, x: Tensor) -> Tensor:
-        return _Move.apply(x, self.slots, self.places, True)  # type: ignore[no-any-return]
+        return _Move.apply(x, self.slots, self.places, True)
 
     def combine(self, rows: Tensor) -> Tensor:
-        return _Move.apply(rows, self.slots, self.places, False)  # type: ignore[no-any-return]
+        return _Move.apply(rows, self.slots, self.places, False)
 
 
 class _Move(torch.autograd.Function):
@@ -45,4 +45,4 @@ class _Move(torch.autograd.Function):
 
 
 def _move(values: Tensor, slots: Tensor, places: Tensor, outward: bool) -> Tensor:
-    return gather_rows(values, slots, places) if outward else sum_rows(values, places)  # type: ignore[no-any-return]
+    return gather_rows(values, slots, places) if outward else sum_rows(values, places)

@@ -75,7 +75,7 @@ class Experts(_Weights):
         up, down = (matrices.to(product_dtype(matrices)) for matrices in (self.up, self.down))
         if up.dtype != rows.dtype:
             raise ValueError(f"x is {rows.dtype} but the experts are {up.dtype}; cast one, or use autocast")
-        return _Transform.apply(rows, weights, up, down, slots, ends, self.gated)  # type: ignore[no-any-return]
+        return _Transform.apply(rows, weights, up, down, slots, ends, self.gated)
 
 
 class _Transform(torch.autograd.Function):

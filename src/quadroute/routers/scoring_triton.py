@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Latin routing's operators on a GPU.
 
 Here one dense product gives every logit: it reads x once, as scoring the candidates alone would, and its

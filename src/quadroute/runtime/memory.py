@@ -18,4 +18,5 @@ def empty(like: Tensor, *shape: int) -> Tensor:
         return like.new_empty(shape)
     block = np.empty(size + 64, np.uint8)
     start = -block.ctypes.data % 64
-    return like.new_empty(0).set_(torch.from_numpy(block[start : start + size]).untyped_storage(), 0, shape)
+    storage = torch.from_numpy(block[start : start + size]).untyped_storage()
+    return like.new_empty(0).set_(storage).resize_(shape)

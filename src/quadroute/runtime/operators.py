@@ -13,7 +13,7 @@ _LIBRARY = torch.library.Library("quadroute", "FRAGMENT")
 
 @cache
 def _kernel(module: str, name: str) -> Callable[..., Any]:
-    return getattr(import_module(module), name)  # type: ignore[no-any-return]
+    return getattr(import_module(module), name)
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:
@@ -48,6 +48,6 @@ def operator(kernels: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         if find_spec("triton"):
             _LIBRARY.impl(name, on_cuda, "CUDA")
         torch.library.register_fake(f"quadroute::{name}", shapes, lib=_LIBRARY)
-        return getattr(torch.ops.quadroute, name).default  # type: ignore[no-any-return]
+        return getattr(torch.ops.quadroute, name).default
 
     return register
