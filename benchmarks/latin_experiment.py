@@ -43,9 +43,11 @@ ABLATIONS = {
     "latin, no load term": {"tau": 0.0, "bias_rate": 0.0},
     "latin, neither": {"seats": False, "tau": 0.0, "bias_rate": 0.0},
 }
+SIMPLEX = {"simplex": {}, "simplex, overlap 0.5": {"overlap": 0.5}}
 FACTORIES = {
     **ROUTERS,
     **{name: partial(ROUTERS["latin"], **options) for name, options in ABLATIONS.items()},
+    **{name: partial(ROUTERS["simplex"], **options) for name, options in SIMPLEX.items()},
     "dense": None,
 }
 RATES = [1.25e-3, 2.5e-3, 5e-3, 1e-2, 2e-2, 4e-2, 8e-2]
@@ -84,7 +86,7 @@ def seeds(job):
 def full_plan(steps, done):
     """Every router and shape at its own rate. Returns the runs that are wanted now, done or not."""
     rows = [(router, *shape) for shape in HEADLINE + OTHER_SHAPES for router in COMPARED]
-    rows += [("dense", 8, 1), ("top-k", 8, 2), ("simplex", 8, 2)]
+    rows += [("dense", 8, 1), ("top-k", 8, 2), *((name, 8, 2) for name in SIMPLEX)]
     rows += [(router, 64, 1) for router in ("latin", "loss-free", "quantile")]
     jobs = []
     for router, *shape in rows:
@@ -100,31 +102,25 @@ def full_plan(steps, done):
 
 
 def short_plan(steps, done):
-    """For a CPU, the most important runs first. Rates are tuned at 8 experts, top-1, and used everywhere."""
-    tuning = {router: tune(Job(router, *HEADLINE[0], steps), done) for router in [*COMPARED, "dense"]}
-    best = {router: job for router, (_, job) in tuning.items() if job}
-    lent = {"top-k": "switch", "simplex": "latin"} | dict.fromkeys(ABLATIONS, "latin")
+    """For a CPU: the most important runs first, all at one learning rate."""
 
     def at(shape, *routers):
-        sources = [(router, best.get(lent.get(router, router))) for router in routers]
-        return [
-            replace(job, router=router, experts=shape[0], top_k=shape[1]) for router, job in sources if job
-        ]
+        return [Job(router, *shape, steps, FIRST_RATES[0]) for router in routers]
 
-    strongest = sorted(
-        set(best) & set(COMPARED[2:]), key=lambda router: done[best[router]]["valid_perplexity"]
-    )
-    rivals = dict.fromkeys(["latin", "switch", *strongest[:1]])
+    first = at((8, 1), *COMPARED, "dense")
+    baselines = [job for job in first if job in done and not job.router.startswith("latin")]
+    strongest = sorted(baselines, key=lambda job: done[job]["valid_perplexity"] or 1e9)
+    rivals = dict.fromkeys(["latin", "switch", *(job.router for job in strongest[:1])])
     return [
-        *(job for missing, _ in tuning.values() for job in missing),
-        *(job for first in at((8, 1), *rivals) for job in seeds(first)),
-        *at((8, 2), *rivals, "top-k", "simplex", "loss-free"),
-        *at((64, 4), *rivals, "loss-free", "quantile"),
-        *at((64, 1), "latin", "loss-free", "quantile"),
+        *first,
+        *at((8, 2), "top-k", *SIMPLEX),
+        *(job for shape in [(64, 1), (64, 4)] for job in at(shape, "latin", "loss-free", "quantile")),
+        *(job for shape in HEADLINE[1:] for job in at(shape, *rivals)),
+        *(job for row in at((8, 1), *rivals) for job in seeds(row)),
         *at((8, 1), *ABLATIONS),
         *(replace(job, steps=LONGER * steps) for job in at((8, 1), *rivals)),
         *(job for shape in OTHER_SHAPES for job in at(shape, *rivals)),
-        *(job for first in best.values() for job in seeds(first)),
+        *(job for shape in HEADLINE for job in at(shape, *COMPARED)),
     ]
 
 

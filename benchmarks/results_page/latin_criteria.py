@@ -9,7 +9,7 @@ from quadroute.report.table import Table
 
 HEADLINE = [(8, 1), (8, 2), (64, 4)]
 BASELINES = ["switch", "hash", "hash-balanced", "loss-free", "quantile", "top-k"]
-COMPARED = ["latin", "latin-position", *BASELINES, "simplex", "dense"]
+COMPARED = ["latin", "latin-position", *BASELINES, "simplex", "simplex, overlap 0.5", "dense"]
 TEST = "test_perplexity"
 
 

@@ -93,9 +93,7 @@ PLANS = {
     "short": (
         "--device cpu --plan short --steps 400 --thin 4",
         "This is the short plan, for a CPU: the tables hold every run that was made, and the full grid has "
-        "not been run. With 8 experts and top-1, each router's learning rate was halved or doubled until "
-        "validation perplexity rose on both sides. The other shapes reuse those rates; `top-k` takes "
-        "Switch's, and `simplex` Latin's.",
+        "not been run. All routers have the same learning rate, which was not tuned for any of them.",
     ),
 }
 
