@@ -74,7 +74,7 @@ def steps_needed(A, b, length, answer):
 
 def milliseconds(run, device):
     samples = []
-    for _ in range(4):
+    while len(samples) < 4 and sum(samples[1:]) < 100:
         torch.get_device_module(device).synchronize()
         began = time.perf_counter()
         run()
@@ -90,7 +90,7 @@ def measure(size, optimum, kind, count, step, device):
     steps = steps_needed(A, plain, length, solution.x.detach())
     ours = milliseconds(lambda: qr.solve(A, plain, simplex=True, check=False), device)
     theirs = milliseconds(lambda: all(x is not None for x in fista(step, A, plain, length, steps)), device)
-    return {
+    row = {
         "variables": size,
         "optimum": optimum,
         "matrix": kind,
@@ -104,6 +104,8 @@ def measure(size, optimum, kind, count, step, device):
         "fista_steps": steps,
         "speedup": theirs / ours,
     }
+    print(json.dumps(row), flush=True)
+    return row
 
 
 def main(*, compiled=False, count=COUNT, device="cuda"):
@@ -119,5 +121,4 @@ def main(*, compiled=False, count=COUNT, device="cuda"):
 
 
 if __name__ == "__main__":
-    for row in main(compiled="--compiled" in sys.argv):
-        print(json.dumps(row))
+    main(compiled="--compiled" in sys.argv)

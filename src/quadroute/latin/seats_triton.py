@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quadroute.latin import seats
+from quadroute.runtime.histogram_triton import count_values
 
 PER_MILLE = tl.constexpr(seats.PER_MILLE)
 SCORE_UNIT = tl.constexpr(seats.SCORE_UNIT)
@@ -164,7 +165,7 @@ def _seat_group(
         picked = _best(tl.where((seen & (LABEL_SPAN - 1)) >= needs, priced, CLOSED), PICKS, LIMIT, SLOTS)
         kept = live[:, None] & (slot < PICKS)
         tl.store(chosen + _item(order, turn, live, total, rows)[:, None] * PICKS + slot, picked, kept)
-        taken = tl.histogram(tl.reshape(picked, (LIMIT * SLOTS,)), BINS, tl.reshape(kept, (LIMIT * SLOTS,)))
+        taken = count_values(picked, kept, BINS)
         released = tl.minimum(block, stop - first) * PICKS
         behind = (bins - first % LABELS * PICKS % LABELS + LABELS) % LABELS
         free += (released - behind + LABELS - 1) // LABELS - taken

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quadroute.routers import hashing, scoring
+from quadroute.runtime.histogram_triton import count_values
 
 LOGIT_SCALE = tl.constexpr(scoring.LOGIT_SCALE)
 LOW_BITS = tl.constexpr(hashing.LOW_BITS)
@@ -146,8 +147,7 @@ def _score(
     )
     real = live if mask is None else tl.load(mask + token, live, 0) != 0
     tl.store(best + token * TOP_K + rank, tl.where(real, expert, -1), listed & (rank < TOP_K))
-    counted = tl.reshape(real & (rank < TOP_K), (HEIGHT * WIDTH,))
-    counts = tl.histogram(tl.reshape(expert, (HEIGHT * WIDTH,)), BINS, counted)
+    counts = count_values(expert, real & (rank < TOP_K), BINS)
     tl.atomic_add(load + tl.arange(0, BINS), counts.to(tl.int64), counts > 0, sem="relaxed")
 
 

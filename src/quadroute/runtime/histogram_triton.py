@@ -1,0 +1,17 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs
+"""Counting inside a Triton kernel."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def count_values(values, counted, BINS: tl.constexpr):
+    """How often each value occurs where `counted` holds.
+
+    `tl.histogram` takes a mask, but on a GPU Triton 3.6 can pair a reshaped one with the wrong values.
+    """
+    # One tensor carries both, so no change of layout can part them.
+    flat = tl.ravel(tl.where(counted, values, -1))
+    skipped = tl.sum((flat < 0).to(tl.int32))
+    return tl.histogram(tl.maximum(flat, 0), BINS) - tl.where(tl.arange(0, BINS) == 0, skipped, 0)
