@@ -66,6 +66,10 @@ class Job:
     seed: int = 0
 
 
+def job_of(run):
+    return Job(*(run[name] for name in Job.__annotations__))
+
+
 def tune(row, done):
     """More rates for `row` until its best has a worse one on each side; then no more, and that best run."""
     at = {rate: replace(row, learning_rate=rate) for rate in RATES}
@@ -181,7 +185,7 @@ def groups(jobs, workers, streams):
 
 
 def next_jobs(results, tried, arguments):
-    done = {Job(*(run[name] for name in Job.__annotations__)): run for run in results["runs"]}
+    done = {job_of(run): run for run in results["runs"]}
     wanted = dict.fromkeys(PLANS[arguments.plan](arguments.steps, done))
     jobs = [
         job

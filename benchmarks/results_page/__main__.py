@@ -13,16 +13,26 @@ from benchmarks.results_page.latin_criteria import (
     Latin,
     latin_criteria,
     many_experts_criteria,
-    simplex_criterion,
+    summary,
 )
-from benchmarks.results_page.latin_tables import headline, latin_details, scope
+from benchmarks.results_page.latin_tables import headline, latin_details, missing_runs, scope
+from benchmarks.results_page.simplex import simplex_section
 from benchmarks.results_page.solver import solver_criteria, solver_details
 from quadroute.report.results import read_results
 from quadroute.report.table import Table, markdown_table
 from quadroute.report.training_pictures import objective_against_matvecs
 
 
-def page(latin, solver):
+def read_all(folder):
+    """The arguments of `page`."""
+    latin, short = (
+        Latin(read_results(folder / f"{name}.json", "latin-experiment")) for name in ("latin", "latin-short")
+    )
+    solver = read_results(folder / "solver.json", "solver-experiment")
+    return latin, solver, short, read_results(folder / "simplex.json", "simplex-inference")
+
+
+def page(latin, solver, short, inference):
     blocks = [
         "# Results",
         "Each success criterion of the two ideas behind quadroute, met or not, and then the experiments. "
@@ -30,10 +40,12 @@ def page(latin, solver):
         "The CPU is an AMD EPYC (Zen 5) with 2 cores.",
         "## Latin routing",
         "![Perplexity against load balance](headline.svg)",
+        summary(latin),
         scope(latin),
+        *missing_runs(latin),
         latin_criteria(latin),
         many_experts_criteria(latin),
-        simplex_criterion(latin),
+        *simplex_section(latin, short, inference),
         "## Fitting routers with the solver",
         solver_criteria(solver),
         *latin_details(latin),
@@ -61,11 +73,10 @@ def main():
     parser.add_argument("--results", type=Path, default=root / "results")
     parser.add_argument("--docs", type=Path, default=root.parent / "docs")
     arguments = parser.parse_args()
-    latin = Latin(read_results(arguments.results / "latin.json", "latin-experiment"))
-    solver = read_results(arguments.results / "solver.json", "solver-experiment")
+    latin, solver, *others = read_all(arguments.results)
     race = objective_against_matvecs(solver["tasks"][1]["races"]["groups"]["traces"], "")
     files = {
-        "results.md": page(latin, solver),
+        "results.md": page(latin, solver, *others),
         "headline.svg": headline(latin).svg,
         "solver-race.svg": race.svg,
     }

@@ -38,6 +38,17 @@ class Latin:
         ]
         return {entry.router: entry for entry in best_entries(runs)}
 
+    def at_edge(self, shape, entry):
+        """Whether the entry's learning rate is the lowest or the highest that was tried for it."""
+        rates = {
+            run["learning_rate"]
+            for run in self.results["runs"]
+            if run["router"] == entry.router
+            and (entry.router == "dense" or (run["experts"], run["top_k"]) == shape)
+        }
+        tuned = self.results["plan"] == "full" and entry.router in COMPARED
+        return tuned and entry.runs[0].learning_rate in (min(rates), max(rates))
+
     def step_ms(self, machine, shape, router):
         timings = self.results["timings"][machine]
         return next(
@@ -126,10 +137,21 @@ def many_experts_criteria(latin):
     return Table(["Default Latin", *map(shape_name, shapes)], rows, labels=3)
 
 
-def simplex_criterion(latin):
-    def check(entries):
-        verdict = perplexity_against(entries["simplex"], entries["top-k"], -0.03)
-        return f"{verdict}, with {entries['simplex'].mean('active_experts'):.2f} experts active on average"
+def summary(latin):
+    """Latin against the best of each family of baselines, over every shape that has them."""
+    shapes = [entries for entries in map(latin.at, latin.shapes) if "switch" in entries]
 
-    wanted = "`SimplexRouter` should have a perplexity 3% under softmax top-2's."
-    return f"{wanted} With 8 experts that is {if_run(check, latin.at((8, 2)))}."
+    def sentence(family, names):
+        changes = [
+            max(entries["latin"].change_from(entries[name], TEST).mean for name in names if name in entries)
+            for entries in shapes
+        ]
+        wins = sum(change < 0 for change in changes)
+        return (
+            f"Latin {'beats' if 2 * wins > len(shapes) else 'does not beat'} {family}: its test perplexity "
+            f"is {min(changes):+.1%} to {max(changes):+.1%} against the best of them, and lower in {wins} "
+            f"of {len(shapes)} shapes."
+        )
+
+    learned = sentence("the learned routers", ["switch", "loss-free", "quantile", "top-k"])
+    return f"{learned} {sentence('the token hashes', ['hash', 'hash-balanced'])}"

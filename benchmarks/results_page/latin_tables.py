@@ -1,5 +1,7 @@
 """The Latin experiment in full."""
 
+from benchmarks.latin_experiment import ABLATIONS, job_of
+from benchmarks.latin_experiment import PLANS as RUN_PLANS
 from benchmarks.results_page.latin_criteria import (
     COMPARED,
     HEADLINE,
@@ -29,10 +31,21 @@ def by_router(columns, text):
     """One row a router, and one column for each mapping from routers to their runs."""
     names = [name for name in COMPARED if any(name in entries for entries in columns.values())]
     rows = [
-        [name, *(text(entries[name]) if name in entries else "-" for entries in columns.values())]
+        [
+            name,
+            *(
+                text(heading, entries[name]) if name in entries else "-"
+                for heading, entries in columns.items()
+            ),
+        ]
         for name in names
     ]
     return Table(["router", *columns], rows)
+
+
+def not_run(wanted, entries):
+    missing = sorted(set(wanted) - set(entries))
+    return f" Not run: {', '.join(f'`{name}`' for name in missing)}." if missing else ""
 
 
 def longer_run(latin):
@@ -47,21 +60,52 @@ def longer_run(latin):
     change = long["latin"].change_from(rival := best_baseline(long), TEST)
     columns = {f"{steps:,} steps": short, f"{4 * steps:,} steps": long}
     return [
-        f"Test perplexity with {shape_name(HEADLINE[0])}, on seed 0 and at the same rates. {verdict} "
-        f"Latin is then {change:+.1%} against {rival.router}.",
-        by_router(columns, lambda entry: cell(entry.mean(TEST), ".2f")),
+        f"Test perplexity with {shape_name(HEADLINE[0])}, on seed 0 and at the same rates. {verdict} Latin "
+        f"is then {change:+.1%} against "
+        f"{rival.router}.{not_run(latin.at(HEADLINE[0]).keys() & set(COMPARED), long)}",
+        by_router(columns, lambda _, entry: cell(entry.mean(TEST), ".2f")),
+    ]
+
+
+def edge_mark(latin, shape, entry):
+    return " †" * latin.at_edge(shape, entry)
+
+
+def missing_runs(latin):
+    """What the plan still wants, by kind. More may follow from those runs."""
+    results = latin.results
+    done = {job_of(run): run for run in results["runs"]}
+    jobs = {job for job in RUN_PLANS[results["plan"]](results["steps"], done) if job not in done}
+    if not jobs:
+        return []
+    edges = [
+        (shape, entry)
+        for shape in latin.shapes
+        for entry in latin.at(shape).values()
+        if latin.at_edge(shape, entry)
+    ]
+    tuning = (
+        f" In {len(edges)} rows, marked †, the best learning rate is at the edge of those tried, so a "
+        f"better one may exist ({', '.join(sorted({entry.router for _, entry in edges}))})."
+    )
+    return [
+        f"**The experiment is incomplete:** at least {len(jobs)} planned runs have not been made. A "
+        f"perplexity with no interval is of one seed.{tuning if edges else ''}"
     ]
 
 
 def shape_table(latin, shape):
     entries = [entry for name in COMPARED if (entry := latin.at(shape).get(name))]
     table = figure_table(entries, COLUMNS)
-    rows = [[row[0], str(len(entry.runs)), *row[1:]] for row, entry in zip(table.rows, entries, strict=True)]
+    rows = [
+        [name, str(len(entry.runs)), rate + edge_mark(latin, shape, entry), *rest]
+        for (name, rate, *rest), entry in zip(table.rows, entries, strict=True)
+    ]
     return Table(["router", "seeds", *table.columns[1:]], rows)
 
 
 def losses_at_steps(latin):
-    entries = [entry for name, entry in latin.at(HEADLINE[0]).items() if name in COMPARED]
+    entries = [entry for name in COMPARED if (entry := latin.at(HEADLINE[0]).get(name))]
     steps = list(entries[0].runs[0].curves)
     rows = [[entry.router, *(cell(entry.curve(step), ".3f") for step in steps)] for entry in entries]
     return Table(["training loss", *(f"step {step}" for step in steps)], rows)
@@ -87,8 +131,8 @@ def times(latin, machine):
 PLANS = {
     "full": (
         "--device cuda --workers 8 --streams 6",
-        "For every router and shape, the learning rate was halved or doubled until validation perplexity "
-        "rose on both sides.",
+        "For every router and shape, the plan halves or doubles the learning rate until validation "
+        "perplexity rises on both sides; † marks where it has not got that far.",
     ),
     "short": (
         "--device cpu --plan short --steps 400 --thin 4",
@@ -123,18 +167,22 @@ def latin_details(latin):
     for shape in (shape for shape in HEADLINE if shape in latin.shapes):
         blocks += [f"### {shape_name(shape)}", shape_table(latin, shape)]
         blocks += [losses_at_steps(latin)] if shape == HEADLINE[0] else []
-    others = {shape_name(shape): latin.at(shape) for shape in latin.shapes if shape not in HEADLINE}
+    shapes = {shape_name(shape): shape for shape in latin.shapes if shape not in HEADLINE}
+    others = {name: latin.at(shape) for name, shape in shapes.items()}
+
+    def brief(name, entry):
+        return f"{entry.mean(TEST):.2f} ({entry.mean('load_cv'):.3f}){edge_mark(latin, shapes[name], entry)}"
+
     return [
         *blocks,
         "### Other shapes",
         "Test perplexity, and load CV in brackets; one seed.",
-        by_router(others, lambda entry: f"{entry.mean(TEST):.2f} ({entry.mean('load_cv'):.3f})")
-        if others
-        else "Not run.",
+        by_router(others, brief) if others else "Not run.",
         "### Four times the tokens",
         *longer_run(latin),
         "### Ablations",
-        'Each at Latin\'s learning rate. "Neither" has no seats and no load term.',
+        "Each at Latin's learning rate; `neither` has no seats and no load term."
+        + not_run(ABLATIONS, latin.at(HEADLINE[0])),
         *([table for shape in HEADLINE if len((table := ablations(latin, shape)).rows) > 1] or ["Not run."]),
         "### Time",
         "Milliseconds a training step; in brackets, one layer's routing and dispatch, forward only. On a "
@@ -150,6 +198,8 @@ def headline(latin):
             axes, [entries[name] for name in COMPARED[:-1] if name in entries], "test"
         )
         axes.set_title(f"WikiText-2, {shape_name(HEADLINE[0])}: lower left is best")
-        axes.figure.legend(loc="outside right center")
+        for points in axes.containers:
+            place = points.lines[0].get_xydata()[0].astype(float)
+            axes.annotate(points.get_label(), place, xytext=(0, 7), textcoords="offset points", ha="center")
 
-    return picture("", draw, size=(6.4, 3.2))
+    return picture("", draw, size=(5.6, 3.2))

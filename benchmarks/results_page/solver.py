@@ -201,7 +201,9 @@ def solver_details(solver):
         f"Mean matvecs a problem, in the last layer, until {solver['equal_objective']:g} of the starting "
         "point's excess objective is left. All start at the centre of the simplex. Each rival gets the "
         "largest eigenvalue for free, and the best of 8 or more step sizes in hindsight. The solver's "
-        "count includes its certificate.",
+        "count includes its certificate. Columns are shown at the least and the greatest ridge that "
+        "`fit_router` tries; the greatest makes A nearly a multiple of the identity, where one gradient "
+        "step is almost exact.",
         matvecs_table(solver),
         "![Objective against matvecs](solver-race.svg)",
         "### At equal router FLOPs",

@@ -107,7 +107,7 @@ def load_by_expert(entry: Entry) -> Picture:
 def objective_against_matvecs(traces: Mapping[str, Mapping[str, Sequence[float]]], subject: str) -> Picture:
     def draw(axes: Axes) -> None:
         for index, (name, trace) in enumerate(traces.items()):
-            axes.semilogy(
+            axes.loglog(
                 trace["matvecs"], trace["gaps"], marker="" if index else "o", markersize=3, label=name
             )
         axes.set(xlabel="matvecs for each problem", ylabel="share of the excess objective left")
