@@ -9,7 +9,7 @@ from torch import Tensor
 from quadroute.latin.seats import MAX_CANDIDATES, per_mille, seat, seat_count
 from quadroute.routers.linear import LinearRouter
 from quadroute.routers.routing import Choice
-from quadroute.routers.scoring import Weigh, score_candidates
+from quadroute.routers.scoring import Weigh, score_candidates, weigh
 from quadroute.routers.table import CellTable
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
@@ -92,7 +92,8 @@ class LatinRouter(LinearRouter):
         load, capacity = wanted, None
         if self.training and self.seats:
             experts, load, capacity = self._seat(scores, candidates, tokens)
-        weights, probabilities, forced = Weigh.apply(x, weight, candidates, logits, experts)
+        weigher = Weigh.apply if torch.is_grad_enabled() else weigh
+        weights, probabilities, forced = weigher(x, weight, candidates, logits, experts)
         forced = forced / (max(x.shape[0], 1) if mask is None else tokens.count.clamp(min=1))
         return Choice(experts, weights, None, capacity, probabilities, candidates, wanted, forced, load=load)
 

@@ -57,10 +57,12 @@ class SimplexRouter(LinearRouter):
 
     def route(self, tokens: Tokens) -> Choice:
         with torch.autocast(tokens.x.device.type, enabled=False):
-            scores = layer_norm(self.logits(tokens.x), (self.num_experts,)) + self.bias
+            scores = layer_norm(
+                self.logits(tokens.x), (self.num_experts,), torch.ones_like(self.bias), self.bias
+            )
             if tokens.given_ids is not None:
                 cell = self.table(tokens.ids).long()
-                scores = scores + torch.zeros_like(scores).scatter_(1, cell, self.prior)
+                scores.scatter_add_(1, cell, torch.full_like(cell, self.prior, dtype=scores.dtype))
             best, experts = scores.topk(self.top_k)
             b = (best - best[:, :1].detach()) * self.log_scale.exp()
             weights = solve(self._hessian(experts), b, simplex=True, check=False).x
