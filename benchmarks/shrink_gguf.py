@@ -45,8 +45,8 @@ def measure(path, threads):
         "-p",
         "The capital of France",
     )
-    prompt, decode = json.loads(run("llama-bench", *common, "-p", 256, "-n", 64, "-r", 3, "-o", "json"))
-    speeds = [cell(test["avg_ts"], ".0f") for test in (prompt, decode)]
+    prompt, decode = json.loads(run("llama-bench", *common, "-p", 32, "-n", 16, "-r", 2, "-o", "json"))
+    speeds = [cell(test["avg_ts"], ".1f") for test in (prompt, decode)]
     return [path.stem, repr(text.strip()), cell(path.stat().st_size / 2**30), *speeds]
 
 

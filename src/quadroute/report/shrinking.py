@@ -116,7 +116,7 @@ def shrink_page(result: Shrunk) -> Page:
     ]
     text = (
         "Fitted on {calibration:,} tokens of text and {random:,} supplementary ones, judged on {held_out:,} "
-        "more, and tested on another {test:,}. To test on other kinds of text, use `quadroute evaluate`."
+        "more, and tested on another {test:,}. To test on other kinds of text, run quadroute evaluate."
     ).format(**result.tokens)
     sections = [
         Section("Size and speed", [size_table(result)]),
@@ -140,12 +140,15 @@ def _error_picture(outcome: Outcome) -> Picture:
     return picture("Each layer's own error on the original's inputs, before the refit.", draw)
 
 
-def _layer_table(result: Shrunk, outcome: Outcome) -> Table:
+def _layer_table(result: Shrunk, outcome: Outcome) -> Table | str:
     everyone = set(range(result.original.experts))
     rows = [
         [str(layer.index), numbers(sorted(everyone - set(layer.kept))), numbers(layer.unreached)]
         for layer in outcome.layers
+        if layer.unreached or len(layer.kept) < len(everyone)
     ]
+    if not rows:
+        return "Every expert was reached, and every one is kept."
     return Table(
         ["layer", "removed", "never reached"], rows, "Experts have the original's numbers.", labels=3
     )
