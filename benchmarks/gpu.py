@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def run_tests():
-    workers = ["-n", str(min(12, os.cpu_count()))] if find_spec("xdist") else []
+    workers = ["-n", str(min(12, os.cpu_count())), "--dist", "worksteal"] if find_spec("xdist") else []
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu or triton", *workers]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "src"), "OMP_NUM_THREADS": "2"}
     result = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True)

@@ -32,7 +32,7 @@ def every_expert_on_every_token(moe, x, routing):
 @pytest.mark.parametrize("name", ["latin", "switch", "simplex"])
 @pytest.mark.parametrize(
     ("activation", "dtype", "tolerance"),
-    [("swiglu", torch.float32, 2e-5), ("gelu", torch.float32, 2e-5), ("swiglu", torch.bfloat16, 6e-2)],
+    [("swiglu", torch.float32, 2e-5), ("gelu", torch.float32, 2e-5), ("swiglu", torch.bfloat16, 3e-2)],
 )
 def test_outputs_and_gradients_match_a_naive_layer(device, dispatch, name, activation, dtype, tolerance):
     moe = layer(name, experts=40, activation=activation, dispatch=dispatch).to(device, dtype)
@@ -42,7 +42,8 @@ def test_outputs_and_gradients_match_a_naive_layer(device, dispatch, name, activ
     expected = every_expert_on_every_token(moe, x, routing).to(dtype)
     pull, inputs = torch.randn_like(y), [x, *moe.parameters()]
     found, wanted = (torch.autograd.grad(out, inputs, pull, retain_graph=True) for out in (y, expected))
-    torch.testing.assert_close((y, found), (expected, wanted), atol=tolerance, rtol=tolerance)
+    for ours, theirs in zip((y, *found), (expected, *wanted), strict=True):
+        assert (ours.float() - theirs).norm() <= tolerance * theirs.float().norm()
 
 
 def test_expert_gradients_pass_gradcheck():

@@ -71,7 +71,7 @@ def _load_linear(b, lanes, inside, scale, SIMPLEX: tl.constexpr):
     if SIMPLEX:
         verdict = tl.where(~broken & (lowest == INF), INFEASIBLE, verdict)
         offset = pick(values, lanes, vertex)
-        is_large = (tl.abs(offset) > LARGE_OFFSET * pick(diagonal, lanes, vertex)) & (verdict == OPTIMAL)
+        is_large = (tl.abs(offset) > pick(diagonal, lanes, vertex) * LARGE_OFFSET) & (verdict == OPTIMAL)
         offset = tl.where(is_large, offset, 0.0)
     return values - offset, offset, vertex, verdict
 
@@ -109,7 +109,7 @@ def _measure(
 ):
     """The objective, and the residual of `quadroute.qp.certificate`. `pull` is B'v."""
     curvature, gain = tl.sum(x * product, 1, keep_dims=True), tl.sum(x * linear, 1, keep_dims=True)
-    shared = tl.max(tl.maximum(tl.abs(product), FLOOR * x), 1, keep_dims=True)
+    shared = tl.max(tl.maximum(tl.abs(product), x * FLOOR), 1, keep_dims=True)
     violation = tl.where(x > 0, tl.abs(gradient), -gradient)
     ratio = violation / tl.maximum(tl.maximum(tl.abs(linear), tl.abs(pull)), shared)
     ratio = tl.where(~allowed | (violation <= 0), 0.0, tl.where(ratio < INF, ratio, INF))
