@@ -6,8 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quadroute.runtime.histogram_triton import count_values
-
 _MAX_SPANS = 256
 _CHUNK = 128
 _TILE = 4096
@@ -100,7 +98,7 @@ def _count_spans(
     count = tl.zeros((BINS,), tl.int32)
     while first < stop:
         expert, valid = _read_experts(experts, first + tl.arange(0, CHUNK), stop, EXPERTS)
-        count += count_values(expert, valid, BINS)
+        count += tl.histogram(expert, BINS, valid)
         first += CHUNK
     tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), count)
     first = tl.program_id(0) * 1024
@@ -135,7 +133,7 @@ def _number_spans(
         expert, valid = _read_experts(experts, slot, stop, EXPERTS)
         ahead = (expert[:, None] == expert[None, :]) & valid[None, :] & (lane[None, :] < lane[:, None])
         row = tl.gather(cursor, expert, 0) + tl.sum(ahead.to(tl.int32), 1)
-        cursor += count_values(expert, valid, BINS)
+        cursor += tl.histogram(expert, BINS, valid)
         # A router that breaks its promised capacity must not write past its expert's rows.
         valid &= (capacity == 0) | (row < (expert + 1) * capacity)
         tl.store(places + slot, tl.where(valid, row, -1), slot < stop)

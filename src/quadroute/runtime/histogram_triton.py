@@ -7,11 +7,11 @@ import triton.language as tl
 
 @triton.jit
 def count_values(values, counted, BINS: tl.constexpr):
-    """How often each value occurs where `counted` holds.
+    """How often each value of a two-dimensional block occurs where `counted` holds.
 
     `tl.histogram` takes a mask, but on a GPU Triton 3.6 can pair a reshaped one with the wrong values.
     """
     # One tensor carries both, so no change of layout can part them.
-    flat = tl.ravel(tl.where(counted, values, -1))
+    flat = tl.ravel(tl.where(counted, values, -1), can_reorder=True)
     skipped = tl.sum((flat < 0).to(tl.int32))
     return tl.histogram(tl.maximum(flat, 0), BINS) - tl.where(tl.arange(0, BINS) == 0, skipped, 0)
