@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -35,8 +34,7 @@ def _app() -> typer.Typer:
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback(invoke_without_command=True)(_quadroute)
     for name in COMMANDS:
-        if find_spec(f"{__name__}.{name}"):
-            app.command(name)(_interruptible(import_module(f"{__name__}.{name}").command))
+        app.command(name)(_interruptible(import_module(f"{__name__}.{name}").command))
     return app
 
 
