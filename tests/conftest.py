@@ -19,15 +19,31 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return torch.device(request.param)
+@pytest.fixture(autouse=True)
+def triton_on(monkeypatch):
+    monkeypatch.setenv("QUADROUTE_TRITON", "1")
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "triton"))])
+def device(request, triton_on, monkeypatch):
+    """The CPU, a GPU as it is by default, and a GPU with the Triton kernels."""
+    if request.param != "triton":
+        monkeypatch.delenv("QUADROUTE_TRITON")
+    return torch.device("cpu" if request.param == "cpu" else "cuda")
 
 
 @pytest.fixture
 def kernel_device():
     """Where Triton kernels run: the GPU, or the CPU under the interpreter."""
     return torch.device("cuda" if HAS_GPU else "cpu")
+
+
+@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.triton)])
+def back_end(request):
+    """The last word in the name of a module of GPU kernels."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
 
 
 @pytest.fixture(scope="session")

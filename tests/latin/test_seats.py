@@ -1,4 +1,5 @@
 import math
+from importlib import import_module
 
 import pytest
 import torch
@@ -71,7 +72,6 @@ def test_few_items_are_forced_off_their_candidates(items, labels, picks):
     assert (chosen[:, :, None] != candidates[:, None]).all(-1).any(-1).float().mean() < 0.02
 
 
-@pytest.mark.triton
 @pytest.mark.parametrize(
     ("kind", "rows", "length", "labels", "picks", "size", "factor", "masked"),
     [
@@ -89,13 +89,13 @@ def test_few_items_are_forced_off_their_candidates(items, labels, picks):
     ],
 )
 def test_the_gpu_seats_as_the_cpu_does(
-    kernel_device, kind, rows, length, labels, picks, size, factor, masked
+    back_end, kernel_device, kind, rows, length, labels, picks, size, factor, masked
 ):
-    seats_triton = pytest.importorskip("quadroute.latin.seats_triton")
+    seat = import_module(f"quadroute.latin.seats_{back_end}").seat
     items = rows * length
     queue = (torch.randperm(items), torch.tensor(items * 3 // 4)) if masked else (None, None)
     tensors = (*problem(kind, items, size, labels), *queue)
     expected = seats_numba.seat(*tensors, rows, picks, labels, factor)
     moved = (None if tensor is None else tensor.to(kernel_device) for tensor in tensors)
-    for found, wanted in zip(seats_triton.seat(*moved, rows, picks, labels, factor), expected, strict=True):
+    for found, wanted in zip(seat(*moved, rows, picks, labels, factor), expected, strict=True):
         assert torch.equal(found.cpu(), wanted)

@@ -7,6 +7,7 @@ from torch.nn.functional import gelu, silu
 
 import quadroute as qr
 from quadroute.routers.presets import ROUTERS
+from quadroute.runtime import operators
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*spare seats")
 DIM = 16
@@ -44,6 +45,53 @@ def test_outputs_and_gradients_match_a_naive_layer(device, dispatch, name, activ
     found, wanted = (torch.autograd.grad(out, inputs, pull, retain_graph=True) for out in (y, expected))
     for ours, theirs in zip((y, *found), (expected, *wanted), strict=True):
         assert (ours.float() - theirs).norm() <= tolerance * theirs.float().norm()
+
+
+@pytest.mark.parametrize("dispatch", ["packed", "fixed"])
+@pytest.mark.parametrize(("name", "top_k"), [("latin", 1), ("latin", 3), ("simplex", 2), ("hash", 2)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_the_default_gpu_operators_train_as_the_cpu_does(
+    monkeypatch, dispatch, name, top_k, dtype, tolerance
+):
+    moe, (x, ids) = layer(name, top_k=top_k, dispatch=dispatch).to(dtype), batch(dtype=dtype)
+    other, kernel = copy.deepcopy(moe), operators._kernel
+    expected = training_step(moe, x, ids, ids > 3)
+    monkeypatch.setattr(operators, "_kernel", lambda kernels, _, name: kernel(kernels, "torch", name))
+    found = training_step(other, x, ids, ids > 3)
+    gradients = ([p.grad for p in model.parameters()] for model in (other, moe))
+    for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
+        assert (ours - theirs).norm() <= tolerance * theirs.norm()
+    torch.testing.assert_close(other.state_dict(), moe.state_dict())
+
+
+def test_triton_runs_only_on_cuda_and_when_asked_for(monkeypatch):
+    assert operators.uses_triton(torch.device("cuda")) and not operators.uses_triton(torch.device("mps"))
+    monkeypatch.delenv("QUADROUTE_TRITON")
+    assert not operators.uses_triton(torch.device("cuda"))
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+@pytest.mark.parametrize(("tokens", "top_k", "hidden"), [(1, 1, 301), (2, 3, 7), (9, 2, 24)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
+def test_decoded_tokens_match_a_naive_layer(monkeypatch, activation, tokens, top_k, hidden, dtype, tolerance):
+    moe = layer("simplex", 40, top_k, hidden, activation=activation).to(dtype).eval()
+    x, ids = batch(rows=tokens, length=1, dtype=dtype)
+    monkeypatch.setattr(moe.experts, "transform", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with torch.no_grad():
+        y, routing = moe(x, ids, mask=torch.arange(tokens)[:, None] != 1)
+    expected = every_expert_on_every_token(moe, x, routing)
+    assert y.dtype == dtype and (y - expected).norm() <= tolerance * expected.norm()
+
+
+def test_uneven_bfloat16_groups_match_a_naive_layer():
+    moe, (x, ids) = layer("hash", experts=3).bfloat16(), batch(length=50, dtype=torch.bfloat16)
+    y, routing = moe(x, ids)
+    assert ((routing.load > 32) & (routing.load % 16 > 0)).any()
+    outputs = y, every_expert_on_every_token(moe, x, routing)
+    gradients = (torch.autograd.grad(out.square().sum(), [x, *moe.parameters()]) for out in outputs)
+    for ours, theirs in [outputs, *zip(*gradients, strict=True)]:
+        assert (ours - theirs).norm() <= 3e-2 * theirs.norm()
 
 
 def test_expert_gradients_pass_gradcheck():
@@ -113,7 +161,7 @@ def test_autocast_multiplies_in_bfloat16(device):
 )
 def test_a_routing_that_does_not_fit_is_refused(picks, capacity, cause):
     picks = torch.tensor(picks)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(ValueError, match=cause), torch.set_grad_enabled(capacity is not None):
         layer().experts(torch.randn(len(picks), DIM), picks, torch.ones(picks.shape), capacity)
 
 

@@ -1,7 +1,8 @@
+from importlib import import_module
+
 import pytest
 import torch
 
-from quadroute.routers import scoring_numba
 from quadroute.routers.scoring import LOGIT_SCALE
 from quadroute.routers.table import CellTable
 
@@ -16,13 +17,6 @@ def reference_weights(logits, candidates, experts):
     return weights, offered.softmax(1), off.any(1).sum().float()
 
 
-@pytest.fixture(params=["numba", pytest.param("triton", marks=pytest.mark.triton)])
-def backend(request, kernel_device):
-    if request.param == "numba":
-        return scoring_numba, "cpu"
-    return pytest.importorskip("quadroute.routers.scoring_triton"), kernel_device
-
-
 @pytest.mark.parametrize(
     ("count", "dim", "num_experts", "size", "top_k", "keyed", "masked", "dtype", "tolerance"),
     [
@@ -35,14 +29,13 @@ def backend(request, kernel_device):
     ],
 )
 def test_kernels_match_a_dense_reference(
-    backend, count, dim, num_experts, size, top_k, keyed, masked, dtype, tolerance
+    back_end, kernel_device, count, dim, num_experts, size, top_k, keyed, masked, dtype, tolerance
 ):
     def check(name, expected, *args):
-        module, device = backend
-        found = getattr(module, name)(
-            *(arg.detach().to(device) if torch.is_tensor(arg) else arg for arg in args)
-        )
-        torch.testing.assert_close(found, expected, check_device=False, atol=tolerance, rtol=tolerance)
+        for module, device in (("numba", "cpu"), (back_end, kernel_device)):
+            kernel = getattr(import_module(f"quadroute.routers.scoring_{module}"), name)
+            found = kernel(*(arg.detach().to(device) if torch.is_tensor(arg) else arg for arg in args))
+            torch.testing.assert_close(found, expected, check_device=False, atol=tolerance, rtol=tolerance)
 
     counts = 1 / torch.arange(1.0, 30) if keyed else None
     table = CellTable(num_experts, size, top_k=top_k, token_counts=counts, row_load=0.2)
@@ -52,6 +45,7 @@ def test_kernels_match_a_dense_reference(
     real = torch.rand(count) < (0.7 if masked else 1)
     positions = torch.randint(-5, 10**6, (count,)) if masked else torch.arange(count) % 7
     candidates = table(ids, positions) if keyed else table.cells[positions % len(table.cells)]
+    check("look_up", table(ids), table.starts, table.cells, ids, None)
     listed, dense = candidates.long(), LOGIT_SCALE * x.float() @ weight.float().T
     logits = dense.gather(1, listed).detach()
     scores = logits + correction[listed] + PRIOR * (torch.arange(size) < top_k)

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from quadroute.latin import seats
-from quadroute.runtime.histogram_triton import count_values
+from quadroute.runtime.blocks_triton import bins_for, count_values, power_of_two
 
 PER_MILLE = tl.constexpr(seats.PER_MILLE)
 SCORE_UNIT = tl.constexpr(seats.SCORE_UNIT)
@@ -41,15 +41,15 @@ def seat(
         return chosen, load.zero_()
     if order is not None:
         chosen.fill_(-1)
-    limit, width = seats.block_limit(size, picks), 1 << (size + picks - 1).bit_length()
+    limit, width = seats.block_limit(size, picks), power_of_two(size + picks)
     offers = scores.new_empty((2, items, width), dtype=torch.int32)
     queue = order, count, items, rows, factor
-    sizes = size, picks, labels, limit, width, max(32, 1 << (labels - 1).bit_length())
+    sizes = size, picks, labels, limit, width, bins_for(labels)
     _list_options[(min(_PROGRAMS, -(-items // 32)),)](
         scores.contiguous(), candidates.contiguous(), offers, load, *queue, *sizes, num_warps=8
     )
     _seat_group[(-(-items // (limit * seats.GROUP_BLOCKS)),)](
-        offers, chosen, load, *queue, *sizes, 1 << (picks - 1).bit_length(), num_warps=8
+        offers, chosen, load, *queue, *sizes, power_of_two(picks), num_warps=8
     )
     return chosen, load
 

@@ -1,6 +1,6 @@
 """Mutually orthogonal Latin squares of any order."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import count as count_up
 from operator import index
 
@@ -50,11 +50,19 @@ def latin_squares(n: int, count: int | None = None) -> np.ndarray:
         raise InputError(
             f"{count} squares of order {n} pass the limit of {MAX_ENTRIES:,} entries; lower count"
         )
-    squares = np.zeros((count, 1, 1), np.int32)
-    for prime, degree in factorint(n).items():
-        add, multiply = _field(int(prime), int(degree))
-        factor = add[:, multiply[1 : count + 1]].transpose(1, 0, 2)
-        order = squares.shape[1] * len(add)
-        squares = squares[:, :, None, :, None] * len(add) + factor[:, None, :, None, :]
-        squares = squares.reshape(count, order, order)
-    return np.ascontiguousarray(squares)
+    factors = [_field_squares(int(prime), int(degree), count) for prime, degree in factorint(n).items()]
+    return reduce(_macneish_product, factors) if factors else np.zeros((1, 1, 1), np.int32)
+
+
+def _field_squares(prime: int, degree: int, count: int) -> np.ndarray:
+    add, multiply = _field(prime, degree)
+    squares = np.empty((count, *add.shape), np.int32)
+    for square, columns in zip(squares, multiply[1 : count + 1], strict=True):
+        add.take(columns, axis=1, out=square, mode="clip")  # The default mode writes to a copy first.
+    return squares
+
+
+def _macneish_product(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    order = first.shape[1] * second.shape[1]
+    product = first[:, :, None, :, None] * second.shape[1] + second[:, None, :, None, :]
+    return product.reshape(len(first), order, order)

@@ -7,12 +7,16 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import gelu, silu
 
+from quadroute.layer.decoding import decode
 from quadroute.layer.dispatch import Layout
 from quadroute.layer.products import correlate, multiply
 from quadroute.layer.rows import activate, activate_backward
 from quadroute.runtime.errors import check_choice, check_range
+from quadroute.runtime.operators import is_intercepted
 
 Activation = Literal["swiglu", "gelu"]
+_DECODED_TOKENS = 16
+_DECODED_TYPES = (torch.float32, torch.bfloat16)
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -28,7 +32,7 @@ class _Weights(nn.Module):
         super().__init__()
         check_range("hidden", hidden, 1)
         check_choice("activation", activation, ("swiglu", "gelu"))
-        self.gated = activation == "swiglu"
+        self.dim, self.gated = dim, activation == "swiglu"
         self.up = nn.Parameter(torch.empty(*leading, dim, hidden * (1 + self.gated)))
         self.down = nn.Parameter(torch.empty(*leading, hidden, dim))
         self.reset_parameters()
@@ -65,6 +69,13 @@ class Experts(_Weights):
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor, capacity: int | None = None) -> Tensor:
         """The weighted sum of (T, k) `experts` on (T, dim) x. With a `capacity`, rows are padded to it."""
+        if experts.shape != weights.shape or x.shape != (experts.shape[0], self.dim):
+            raise ValueError(
+                f"x must be (T, {self.dim}), and experts and weights (T, k); "
+                f"got {tuple(x.shape)}, {tuple(experts.shape)} and {tuple(weights.shape)}"
+            )
+        if self._decodes(x, experts, weights):
+            return decode(x, experts.long(), weights, self.up, self.down).to(product_dtype(x))
         layout = Layout.of(experts.long(), self.num_experts, capacity)
         rows = layout.dispatch(x.to(product_dtype(x)))
         return layout.combine(self.transform(rows, weights, layout.slots, layout.ends))
@@ -76,6 +87,15 @@ class Experts(_Weights):
         if up.dtype != rows.dtype:
             raise ValueError(f"x is {rows.dtype} but the experts are {up.dtype}; cast one, or use autocast")
         return _Transform.apply(rows, weights, up, down, slots, ends, self.gated)
+
+    def _decodes(self, x: Tensor, experts: Tensor, weights: Tensor) -> bool:
+        """Whether this is inference on a CPU, with so few tokens that they seldom share an expert."""
+        if torch.is_grad_enabled() or not x.is_cpu or is_intercepted((x, up := self.up)):
+            return False
+        is_sparse = x.shape[0] <= 2 or 2 * experts.numel() <= self.num_experts
+        is_plain = x.dtype in _DECODED_TYPES and up.dtype in _DECODED_TYPES and up.is_contiguous()
+        fits = is_plain and product_dtype(x) == product_dtype(up) and weights.dtype == torch.float32
+        return fits and is_sparse and 0 < x.shape[0] <= _DECODED_TOKENS
 
 
 class _Transform(torch.autograd.Function):

@@ -1,16 +1,18 @@
 """The experts' matrix products, on rows that are in equal groups (`ends` is None) or packed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm
+from torch.nn.functional import grouped_mm, pad
 
 from quadroute.runtime.memory import empty
 from quadroute.runtime.team import team_for
 
 _MAX_GROUPS = 1023  # of PyTorch's grouped kernel
+_ROW_MULTIPLE = 16
+_SMALL_PRODUCT = 2**29  # multiplications
 
 
 def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
@@ -42,9 +44,15 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
     if ends is None:
         torch.bmm(rows.view(experts, each, inner), matrices, out=result.view(experts, each, outer))
         return result
-    used, sizes = _groups(ends)
-    lefts, outs = (values[: sum(sizes)].split(sizes) for values in (rows, result))
-    _multiply_each(lefts, [matrices[expert] for expert in used], outs, sizes)
+
+    def product(expert: int, span: slice) -> None:
+        left = rows[span]
+        if padding := _padding(left, outer):
+            result[span] = torch.mm(pad(left, (0, 0, 0, padding)), matrices[expert])[:-padding]
+        else:
+            torch.mm(left, matrices[expert], out=result[span])
+
+    _for_each(product, [(expert, span) for expert, span in _spans(ends) if span.stop > span.start], rows)
     return result
 
 
@@ -55,37 +63,42 @@ def _correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -
     result, each = empty(left, experts, inner, outer), rows // experts
     if ends is None:
         return torch.bmm(left.view(experts, each, inner).mT, right.view(experts, each, outer), out=result)
-    sizes = _sizes(ends).tolist()
-    _multiply_each(
-        left.T[:, : sum(sizes)].split(sizes, 1), right[: sum(sizes)].split(sizes), result.unbind(), sizes
-    )
+
+    def product(expert: int, span: slice) -> None:
+        first, second = left[span], right[span]
+        if padding := _padding(first, outer):
+            first, second = pad(first, (0, 0, 0, padding)), pad(second, (0, 0, 0, padding))
+        torch.mm(first.T, second, out=result[expert])
+
+    _for_each(product, list(_spans(ends)), left)
     return result
 
 
-def _groups(ends: Tensor) -> tuple[list[int], list[int]]:
-    """The experts that have rows, and how many each has."""
-    sizes = _sizes(ends)
-    used = sizes.nonzero()[:, 0]
-    return used.tolist(), sizes[used].tolist()
+def _spans(ends: Tensor) -> Iterable[tuple[int, slice]]:
+    """Each expert, and its rows."""
+    stops = ends.tolist()
+    return enumerate(map(slice, [0, *stops], stops))
 
 
-def _sizes(ends: Tensor) -> Tensor:
-    return ends.diff(prepend=ends.new_zeros(1)).cpu()
+def _padding(rows: Tensor, outer: int) -> int:
+    """On a CPU every new shape of a 16-bit product compiles a kernel, which outlasts a small product."""
+    count, inner = rows.shape
+    recompiles = rows.is_cpu and rows.itemsize == 2 and count > 2 * _ROW_MULTIPLE
+    return -count % _ROW_MULTIPLE if recompiles and count * inner * outer < _SMALL_PRODUCT else 0
 
 
-def _multiply_each(
-    lefts: Sequence[Tensor], rights: Sequence[Tensor], outs: Sequence[Tensor], sizes: list[int]
-) -> None:
+def _for_each(product: Callable[[int, slice], None], spans: list[tuple[int, slice]], rows: Tensor) -> None:
     def run(start: int, stop: int) -> None:
-        with torch.inference_mode():
-            for index in range(start, stop):
-                torch.mm(lefts[index], rights[index], out=outs[index])
+        with torch.inference_mode(), torch.autocast(rows.device.type, enabled=False):
+            for expert, span in spans[start:stop]:
+                product(expert, span)
 
     # Whole products spread over threads better than parts of one do, if there are enough to go round.
-    if sizes and outs[0].is_cpu and 3 * torch.get_num_threads() * max(sizes) <= sum(sizes):
-        team_for(run, len(sizes))
+    sizes = [span.stop - span.start for _, span in spans]
+    if sizes and rows.is_cpu and 3 * torch.get_num_threads() * max(sizes) <= sum(sizes):
+        team_for(run, len(spans))
     else:
-        run(0, len(sizes))
+        run(0, len(spans))
 
 
 _traced_multiply = torch.library.custom_op("quadroute::multiply", _multiply, mutates_args=())

@@ -125,10 +125,10 @@ def _activate(
         weight = weights[slots[index]]
         if gated:
             for column in range(width):
-                store(out, column, _silu(load(gate, column))[0] * load(up, column) * weight)
+                store(out, column, silu(load(gate, column))[0] * load(up, column) * weight)
         else:
             for column in range(width):
-                store(out, column, _gelu(load(gate, column))[0] * weight)
+                store(out, column, gelu(load(gate, column))[0] * weight)
 
 
 @njit(**KERNEL)
@@ -153,28 +153,28 @@ def _activate_backward(
         weight, total = weights[slots[index]], by_weights[slots[index]]
         if gated:
             for column in range(width):
-                value, slope = _silu(load(gate, column))
+                value, slope = silu(load(gate, column))
                 flow, other = load(incoming, column), load(up, column)
                 total += flow * value * other
                 store(by_gate, column, flow * weight * other * slope)
                 store(by_up, column, flow * weight * value)
         else:
             for column in range(width):
-                value, slope = _gelu(load(gate, column))
+                value, slope = gelu(load(gate, column))
                 total += load(incoming, column) * value
                 store(by_gate, column, load(incoming, column) * weight * slope)
         by_weights[slots[index]] = total
 
 
 @njit(inline="always")
-def _silu(x: Any) -> tuple[Any, Any]:
+def silu(x: Any) -> tuple[Any, Any]:
     """The value and the slope."""
     sigmoid = _ONE / (_ONE + exp(-x))
     return x * sigmoid, sigmoid * (_ONE + x * (_ONE - sigmoid))
 
 
 @njit(inline="always")
-def _gelu(x: Any) -> tuple[Any, Any]:
+def gelu(x: Any) -> tuple[Any, Any]:
     """The value and the slope of the tanh form."""
     real = type(x)
     sigmoid = _ONE / (_ONE + exp(-real(_GELU) * x * (_ONE + real(_CUBIC) * x * x)))

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from quadroute.runtime.blocks_triton import bins_for, power_of_two
+
 _MAX_SPANS = 256
 _CHUNK = 128
 _TILE = 4096
@@ -13,7 +15,7 @@ _TILE = 4096
 
 def _tile(width: int, limit: int = 1024) -> tuple[int, int]:
     """The rows and columns that one program handles at a time."""
-    columns = min(limit, 1 << (width - 1).bit_length())
+    columns = min(limit, power_of_two(width))
     return max(1, min(64, _TILE // 2 // columns)), columns
 
 
@@ -22,7 +24,7 @@ def _accumulator(tensor: Tensor) -> tl.dtype:
 
 
 def number_rows(experts: Tensor, num_experts: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    total, bins = experts.numel(), max(32, 1 << (num_experts - 1).bit_length())
+    total, bins = experts.numel(), bins_for(num_experts)
     span = max(2, -(-total // (_MAX_SPANS * _CHUNK))) * _CHUNK
     spans, rows = max(1, -(-total // span)), num_experts * capacity or total
     slots, places, ends, counts = (

@@ -13,6 +13,7 @@ from quadroute.qp.matrix_free import solve_matrix_free
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.redundancy import row_errors, without_redundant_rows
 from quadroute.qp.status import OPTIMAL, UNBOUNDED, raise_on_failure
+from quadroute.runtime.operators import uses_triton
 
 MAX_DIRECT_SIZE = 16_384
 MAX_TRITON_SIZE = 256
@@ -55,7 +56,7 @@ def picks_direct(matrix: Any, method: str) -> bool:
 
 def fits_triton(batch: Batch, settings: Settings) -> bool:
     is_small = batch.matrix.shape[-1] <= MAX_TRITON_SIZE and not is_implicit(batch.matrix)
-    return batch.vector.is_cuda and is_small and batch.B is None and settings.method != "cg"
+    return uses_triton(batch.vector.device) and is_small and batch.B is None and settings.method != "cg"
 
 
 def on_host(batch: Batch) -> Batch:

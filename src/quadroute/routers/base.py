@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from quadroute.routers.routing import Choice, Routing, count_load
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_range
+from quadroute.runtime.limits import MAX_EXPERTS
 
-MAX_EXPERTS = 1024
 _CALLS_BEFORE_WARNING = 100
 
 

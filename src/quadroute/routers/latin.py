@@ -1,6 +1,7 @@
 """Routing among a few candidates that orthogonal Latin squares give each token, with a seat for everyone."""
 
 import warnings
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -89,11 +90,12 @@ class LatinRouter(LinearRouter):
             x.detach(), weight.detach(), correction, table.starts, table.cells, ids, positions, mask,
             tokens.length, self.top_k, self.prior,
         )  # fmt: skip
-        load, capacity = wanted, None
-        if self.training and self.seats:
-            experts, load, capacity = self._seat(scores, candidates, tokens)
-        weigher = Weigh.apply if torch.is_grad_enabled() else weigh
-        weights, probabilities, forced = weigher(x, weight, candidates, logits, experts)
+        weigher = partial(Weigh.apply if torch.is_grad_enabled() else weigh, x, weight, candidates, logits)
+        if not (self.training and self.seats):
+            weights, probabilities, _ = weigher(experts)
+            return Choice(experts, weights, probabilities=probabilities, candidates=candidates, load=wanted)
+        experts, load, capacity = self._seat(scores, candidates, tokens)
+        weights, probabilities, forced = weigher(experts)
         forced = forced / (max(x.shape[0], 1) if mask is None else tokens.count.clamp(min=1))
         return Choice(experts, weights, None, capacity, probabilities, candidates, wanted, forced, load=load)
 

@@ -38,7 +38,7 @@ class Routing:
 
     def dense(self) -> Tensor:
         """(tokens, E) weights."""
-        return self._spread(self.weights.flatten(0, -2), self.experts.flatten(0, -2))
+        return spread(self.weights.flatten(0, -2), self.experts.flatten(0, -2), len(self.load))
 
     def preferences(self) -> Tensor:
         """(tokens, E) probabilities before any pick, zero on padding and outside a token's candidates."""
@@ -46,10 +46,12 @@ class Routing:
             return self.dense()
         routed = (self.experts.flatten(0, -2) >= 0).any(-1, keepdim=True)
         values = self.probabilities.where(routed, 0)
-        return values if self.candidates is None else self._spread(values, self.candidates.long())
+        return values if self.candidates is None else spread(values, self.candidates, len(self.load))
 
-    def _spread(self, values: Tensor, experts: Tensor) -> Tensor:
-        return values.new_zeros(len(values), len(self.load)).scatter_add(1, experts.clamp(min=0), values)
+
+def spread(values: Tensor, experts: Tensor, num_experts: int) -> Tensor:
+    """(T, E): each token's `values` in the columns of its `experts`. An empty slot must hold zero."""
+    return values.new_zeros(len(values), num_experts).scatter_add(1, experts.long().clamp(min=0), values)
 
 
 def count_load(experts: Tensor, num_experts: int) -> Tensor:

@@ -13,6 +13,12 @@ LOGIT_SCALE = 0.25
 
 
 @operator(__name__)
+def look_up(starts: Tensor, cells: Tensor, ids: Tensor, positions: Tensor | None) -> Tensor:
+    """Each id's row of `cells`, as `CellTable` lays them out. Missing `positions` are zero."""
+    return cells.new_empty(len(ids), cells.shape[1])
+
+
+@operator(__name__)
 def score_candidates(
     x: Tensor,
     weight: Tensor,
@@ -28,7 +34,7 @@ def score_candidates(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Each token's candidates, their logits, their scores, its best `top_k`, and the load of those.
 
-    Candidates are as `CellTable` gives them; with no `ids`, the position is the row. With no `positions`,
+    Candidates are as `look_up` gives them; with no `ids`, the position is the row. With no `positions`,
     the tokens are rows of `length`. A score is the logit plus the expert's `correction`, plus `prior` on
     the first `top_k` candidates.
     """

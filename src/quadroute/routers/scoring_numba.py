@@ -20,6 +20,10 @@ _NO_INTEGERS, _NO_MASK, _NO_FLOATS = (
 _scramble = njit(scramble, **INLINE)
 
 
+def look_up(starts: Tensor, cells: Tensor, ids: Tensor, positions: Tensor | None) -> Tensor:
+    return torch.from_numpy(_candidates(starts, cells, ids, positions, ids.shape[0], 1))
+
+
 def score_candidates(
     x: Tensor,
     weight: Tensor,
@@ -33,15 +37,10 @@ def score_candidates(
     top_k: int,
     prior: float,
 ) -> tuple[Tensor, ...]:
-    shape = x.shape[0], cells.shape[1]
-    candidates, logits, scores = (
-        np.empty(shape, np.int32),
-        np.empty(shape, np.float32),
-        np.empty(shape, np.float32),
-    )
+    candidates = _candidates(starts, cells, ids, positions, x.shape[0], length)
+    shape = candidates.shape
+    logits, scores = np.empty(shape, np.float32), np.empty(shape, np.float32)
     best, counts = np.full((shape[0], top_k), -1, np.int64), np.zeros(weight.shape[0], np.int64)
-    keys = (_NO_INTEGERS if values is None else array(values) for values in (ids, positions))
-    _look_up(starts.numpy(), cells.numpy(), *keys, length, candidates)
     team_for(_multiply, shape[0], array(x), array(weight), candidates, logits, grain=_grain(x, shape[1]))
     real = _NO_MASK if mask is None else array(mask)
     _rank(candidates, logits, correction.numpy(), np.float32(prior), real, scores, best, counts)
@@ -87,6 +86,18 @@ def weigh_backward(
     return by_x.to(x.dtype), torch.from_numpy(by_weight.sum(0) if parts > 1 else by_weight[0]).to(
         weight.dtype
     )
+
+
+def _candidates(
+    starts: Tensor, cells: Tensor, ids: Tensor | None, positions: Tensor | None, count: int, length: int
+) -> np.ndarray:
+    candidates = np.empty((count, cells.shape[1]), np.int32)
+    keys = (
+        _NO_INTEGERS if ids is None else array(ids),
+        _NO_INTEGERS if positions is None else array(positions),
+    )
+    _look_up(starts.numpy(), cells.numpy(), *keys, length, candidates)
+    return candidates
 
 
 def _grain(x: Tensor, rows: int) -> int:

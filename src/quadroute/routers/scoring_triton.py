@@ -1,9 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""Latin routing's operators on a GPU.
-
-Here one dense product gives every logit: it reads x once, as scoring the candidates alone would, and its
-arithmetic is free beside that.
-"""
+"""Latin routing's operators as Triton kernels, around the dense products of the plain PyTorch ones."""
 
 import torch
 import triton
@@ -11,15 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from quadroute.routers import hashing, scoring
-from quadroute.runtime.histogram_triton import count_values
+from quadroute.routers.scoring_torch import look_up as look_up
+from quadroute.routers.scoring_torch import products, products_backward
+from quadroute.runtime.blocks_triton import bins_for, count_values, power_of_two
 
 LOGIT_SCALE = tl.constexpr(scoring.LOGIT_SCALE)
 LOW_BITS = tl.constexpr(hashing.LOW_BITS)
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, hashing.MULTIPLIERS)
-
-
-def _power_of_two(n: int) -> int:
-    return 1 << (n - 1).bit_length()
 
 
 def _height(width: int) -> int:
@@ -44,20 +38,18 @@ def score_candidates(
     prior: float,
 ) -> tuple[Tensor, ...]:
     count, (rows, size), num_experts = x.shape[0], cells.shape, weight.shape[0]
-    with torch.autocast(x.device.type, enabled=False):
-        narrow = x.is_cuda and x.dtype == weight.dtype and x.dtype.itemsize == 2
-        dense = torch.mm(x, weight.T, out_dtype=torch.float32) if narrow else x.float() @ weight.float().T
+    dense = products(x, weight)
     candidates, logits, scores = (
         cells.new_empty(count, size),
         dense.new_empty(count, size),
         dense.new_empty(count, size),
     )
     best, load = x.new_empty(count, top_k, dtype=torch.int64), x.new_zeros(num_experts, dtype=torch.int64)
-    width = _power_of_two(size)
+    width = power_of_two(size)
     _score[(-(-count // _height(width)),)](
         dense, correction, starts, cells, *_contiguous(ids, positions, mask),
         candidates, logits, scores, best, load, count, length, starts.shape[0] - 1, rows, prior,
-        num_experts, size, top_k, _height(width), width, max(32, _power_of_two(num_experts)),
+        num_experts, size, top_k, _height(width), width, bins_for(num_experts),
     )  # fmt: skip
     return candidates, logits, scores, best, load
 
@@ -73,7 +65,7 @@ def weigh(
     )
     _weigh[(-(-count // 16),)](
         x.contiguous(), weight.contiguous(), candidates, logits, experts, weights, probabilities, forced,
-        count, x.shape[1], size, top_k, 16, _power_of_two(size), _power_of_two(top_k),
+        count, x.shape[1], size, top_k, 16, power_of_two(size), power_of_two(top_k),
     )  # fmt: skip
     return weights, probabilities, forced
 
@@ -89,13 +81,12 @@ def weigh_backward(
     probabilities: Tensor,
 ) -> tuple[Tensor, Tensor]:
     (count, size), num_experts = candidates.shape, weight.shape[0]
-    by_logits, bins = x.new_empty(count, num_experts), _power_of_two(num_experts)
+    by_logits, bins = x.new_empty(count, num_experts), power_of_two(num_experts)
     _logit_gradient[(-(-count // _height(bins)),)](
         *_contiguous(by_weights, by_probabilities), candidates, experts, weights, probabilities,
         by_logits, count, num_experts, size, experts.shape[1], _height(bins), bins,
     )  # fmt: skip
-    with torch.autocast(x.device.type, enabled=False):
-        return by_logits @ weight.to(x.dtype), (by_logits.T @ x).to(weight.dtype)
+    return products_backward(by_logits, x, weight)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quadroute.latin.cells import latin_cells, random_cells
 from quadroute.latin.packing import pack
-from quadroute.routers.hashing import scramble
+from quadroute.routers.scoring import look_up
 from quadroute.routers.vocabulary import token_shares
 
 _HASHED_CELLS = 2**14
@@ -54,14 +54,7 @@ class CellTable(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """(T, size) candidates."""
-        known, owned = len(self.starts) - 1, self.starts[-1]
-        place = ids.clamp(0, known)
-        start = self.starts[place]
-        if positions is not None:
-            spread = self.starts[(place + 1).clamp(max=known)] - start
-            start = start + scramble(positions + scramble(ids)) % spread.clamp(min=1)
-        row = start.where((ids >= 0) & (ids < known), owned + scramble(ids) % (len(self.cells) - owned))
-        return self.cells[row]
+        return look_up(self.starts, self.cells, ids, positions)
 
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # A saved table replaces this one whole, so loading needs neither the seed nor the counts.

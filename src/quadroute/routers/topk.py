@@ -64,9 +64,9 @@ class TopKRouter(LinearRouter):
         logits = self.logits(tokens.x)
         if self.training and self.noise:
             logits = logits + self.noise * self._uniform(tokens)
-        logs = logits.log_softmax(-1) if self.score == "softmax" else logsigmoid(logits)
-        scores = logs.exp()
-        probabilities = scores if self.score == "softmax" else logs.softmax(-1)
+        logs = logits if self.score == "softmax" else logsigmoid(logits)
+        probabilities = logs.softmax(-1)
+        scores = probabilities if self.score == "softmax" else logs.exp()
         experts = (scores + self.bias if self.biased else logs).detach().topk(self.top_k).indices
         # Renormalising a single weight would leave the router with no gradient.
         weights = scores.gather(1, experts) if self.top_k == 1 else logs.gather(1, experts).softmax(-1)

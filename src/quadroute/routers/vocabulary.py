@@ -24,7 +24,8 @@ def count_tokens(batches: Iterable[Any], vocab_size: int | None = None) -> Tenso
     for ids in _chunks(batches):
         if len(ids) and ids.dtype.kind not in "iu":
             raise InputError(f"token ids must be integers, got {ids.dtype}")
-        ids = ids[ids >= 0].astype(np.int64)
+        ids = ids.astype(np.int64, copy=False)
+        ids = ids[ids >= 0] if ids.min(initial=0) < 0 else ids
         size = int(ids.max(initial=-1)) + 1
         if size > len(counts):
             check_range("a token id", size - 1, 0, (vocab_size or MAX_VOCABULARY) - 1)

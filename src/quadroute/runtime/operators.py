@@ -1,53 +1,68 @@
 """Register kernels as PyTorch operators, which the tensor's device picks and `torch.compile` traces."""
 
+import os
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 _LIBRARY = torch.library.Library("quadroute", "FRAGMENT")
 
 
-@cache
-def _kernel(module: str, name: str) -> Callable[..., Any]:
-    return getattr(import_module(module), name)
+def uses_triton(device: torch.device) -> bool:
+    """Whether tensors on `device` get the Triton kernels, which a user asks for with QUADROUTE_TRITON=1."""
+    return device.type == "cuda" and os.environ.get("QUADROUTE_TRITON") == "1"
 
 
-def _moved(value: Any, device: torch.device | str) -> Any:
-    if isinstance(value, tuple):
-        return tuple(_moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+def is_intercepted(values: tuple[Any, ...]) -> bool:
+    """Whether a tracer or a transform is watching. It would take a result from NumPy for a constant."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(values)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
 
 
 def operator(kernels: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Turn a function that only allocates its outputs into an operator.
 
-    The function of the same name in the module `{kernels}_numba` runs on the CPU, and that in
-    `{kernels}_triton` on CUDA. Each module loads on first use. Any other device borrows the CPU's kernel.
+    The function of the same name in the module `{kernels}_numba` runs on the CPU, that in `{kernels}_triton`
+    where `uses_triton`, and that in `{kernels}_torch` everywhere else. Each module loads on first use.
     """
 
     def register(shapes: Callable[..., Any]) -> Callable[..., Any]:
         name = shapes.__name__
 
-        def on_cpu(*args: Any) -> Any:
-            return _kernel(f"{kernels}_numba", name)(*args)
-
-        def on_cuda(*args: Any) -> Any:
+        def run(*args: Any) -> Any:
+            if args[0].is_cpu:
+                return _kernel(kernels, "numba", name)(*args)
+            if not uses_triton(args[0].device):
+                return _kernel(kernels, "torch", name)(*args)
             with torch.cuda.device(args[0].device):
-                return _kernel(f"{kernels}_triton", name)(*args)
-
-        def elsewhere(*args: Any) -> Any:
-            return _moved(on_cpu(*_moved(args, "cpu")), args[0].device)
+                return _kernel(kernels, "triton", name)(*args)
 
         _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=()))
-        _LIBRARY.impl(name, on_cpu, "CPU")
-        _LIBRARY.impl(name, elsewhere, "CompositeExplicitAutograd")
-        if find_spec("triton"):
-            _LIBRARY.impl(name, on_cuda, "CUDA")
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"quadroute::{name}", shapes, lib=_LIBRARY)
-        return getattr(torch.ops.quadroute, name).default
+        registered = getattr(torch.ops.quadroute, name).default
+
+        @wraps(shapes)
+        def call(*args: Any) -> Any:
+            # The dispatcher costs more than a small kernel, and only a tracer needs it.
+            is_plain = not is_intercepted(args) and type(args[0]) is torch.Tensor and not args[0].is_meta
+            return run(*args) if is_plain else registered(*args)
+
+        return call
 
     return register
+
+
+@cache
+def _kernel(kernels: str, back_end: str, name: str) -> Callable[..., Any]:
+    return getattr(import_module(f"{kernels}_{back_end}"), name)
