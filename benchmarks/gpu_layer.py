@@ -1,9 +1,10 @@
-"""A Latin layer's training step on a GPU, against transformers' grouped path and a compiled sort-based layer.
+"""A Latin layer's step on the Triton kernels, against transformers and a compiled sort-based layer.
 
 Routing, dispatch and combine are timed as a step with very narrow experts, less its bare products.
 Each step is timed as PyTorch runs it, and as a replayed CUDA graph, which leaves out the host's time.
 """
 
+import os
 import warnings
 
 import torch
@@ -74,6 +75,7 @@ def measure(case, *, compiled):
 
 
 def main():
+    os.environ["QUADROUTE_TRITON"] = "1"
     warnings.filterwarnings("ignore", ".*(spare seats|balance updates)")
     on_gpu = {"dtype": torch.bfloat16, "device": "cuda"}
     return {
