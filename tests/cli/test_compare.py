@@ -8,6 +8,7 @@ import pytest
 
 import quadroute as qr
 from quadroute.cli import main, options
+from quadroute.commands import job as jobs
 from quadroute.experiments.trainer import Trainer
 from quadroute.routers.presets import ROUTERS
 from tests.experiments.micro import FLAGS, OPTIONS, write_text
@@ -98,6 +99,7 @@ def test_python_callers_pass_classes_and_factories(device):
         ("text.txt --routers odd.py:fixed --top-k 2", "picks 1 of 4"),
         ("text.txt --experts 1", "experts must be from 2"),
         ("text.txt --experts 100000", "experts must be from 2"),
+        ("text.txt --experts 1024 --size medium --batch 4096", "lower --experts, --batch or --size"),
         ("text.txt --top-k 5", "top-k must be from 1 to 4"),
         ("text.txt --steps 0", "steps must be"),
         ("text.txt --steps many", "--steps"),
@@ -120,6 +122,7 @@ def test_bad_input_gives_one_line_before_any_training(arguments, message, capsys
     Path("odd.py").write_text(
         "import quadroute as qr\nmax = lambda: 0\nfixed = lambda d, e: qr.TopKRouter(d, e, top_k=1)"
     )
+    monkeypatch.setattr(jobs, "total_memory", lambda _: 2**36)
     fail_at(monkeypatch, 0, AssertionError("trained"))
     assert compare(*arguments.split()) != 0
     (line,) = capsys.readouterr().err.splitlines()
@@ -131,7 +134,7 @@ def test_bad_input_gives_one_line_before_any_training(arguments, message, capsys
     ("error", "status", "message"),
     [
         (KeyboardInterrupt(), 130, "--resume --out broken"),
-        (OSError(errno.ENOSPC, "No space left"), 1, "No space left"),
+        (OSError(errno.ENOSPC, "No space left"), 1, "No space left; to go on"),
     ],
     ids=["interrupt", "full disk"],
 )
@@ -145,6 +148,7 @@ def test_a_stopped_job_keeps_its_runs_and_resumes_to_the_same_results(
         assert compare(*job, "broken") == status
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert runs_in("broken") == runs_in("unbroken")[:1]
+    assert status == 1 or Path("broken/report.html").exists()
     fail_at(monkeypatch, OPTIONS["steps"], AssertionError("trained the finished run again"))
     assert compare(*job, "broken", "--resume") == 0
     assert runs_in("broken") == runs_in("unbroken")
@@ -162,6 +166,29 @@ def test_earlier_results_are_never_overwritten_or_mixed_with_other_settings(caps
         assert compare(*arguments, *job) == 1
         assert message in capsys.readouterr().err
     assert Path("out/results.json").read_bytes() == before
+
+
+def test_a_job_that_takes_the_folder_first_keeps_it(monkeypatch, capsys):
+    def rival_finishes(*_):
+        monkeypatch.setattr(jobs, "_try_out", lambda *_: None)
+        assert compare("text.txt", "--routers", "dense", "--out", "out") == 0
+
+    monkeypatch.setattr(jobs, "_try_out", rival_finishes)
+    assert compare("text.txt", "--routers", "hash", "--out", "out") == 1
+    assert "holds earlier results" in capsys.readouterr().err
+    assert [run["router"] for run in runs_in("out")] == ["dense"]
+
+
+def test_a_job_cannot_be_resumed_while_it_runs(monkeypatch):
+    job = ["text.txt", "--routers", "dense", "--out", "out", "--resume"]
+    statuses = []
+    monkeypatch.setattr(jobs.Job, "draw", lambda _: statuses.append(compare(*job)))
+    assert (compare(*job), statuses) == (0, [1])
+
+
+def test_a_search_that_finds_no_file_does_not_fall_back_on_the_built_in_text():
+    with pytest.raises(qr.InputError, match="list of text files is empty"):
+        qr.compare(Path().glob("*.jsonl"), **OPTIONS)
 
 
 def test_a_run_that_diverges_is_reported_and_the_others_go_on(capsys):
@@ -182,11 +209,11 @@ def test_help_lists_every_router():
     assert options.ROUTER_NAMES.split(", ")[:-1] == [*ROUTERS, "dense"]
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["compare", "--help"], ["--version"]])
-def test_help_and_version_import_nothing_heavy(arguments):
+def test_help_and_version_import_nothing_heavy():
     code = (
-        f"import sys; from quadroute.cli import main; status = main({arguments});"
-        "sys.exit(status or bool({'torch', 'numpy', 'matplotlib'} & set(sys.modules)))"
+        "import sys; from quadroute.cli import COMMANDS, main;"
+        "calls = [['--version'], ['--help'], *([name, '--help'] for name in COMMANDS)];"
+        "sys.exit(any(map(main, calls)) or bool({'torch', 'numpy', 'matplotlib'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert (qr.__version__ if "--version" in arguments else "Usage: quadroute") in done.stdout
+    assert qr.__version__ in done.stdout and done.stdout.count("Usage: quadroute") == 6

@@ -16,19 +16,20 @@ TRAIN = ["train", "text.txt", *FLAGS, "--device", "cpu", "--checkpoint-every", "
 
 # Dies as a killed process does, with half of its second checkpoint on the disk.
 KILLED_IN_MID_CHECKPOINT = """
-import os, pathlib, signal
+import os, signal
 from quadroute.cli import main
+from quadroute.runtime import tensor_files
 
-write, sizes = pathlib.Path.write_bytes, []
+save, paths = tensor_files.save_file, []
 
-def write_half(path, content):
-    sizes.append(len(content))
-    if len(sizes) == 2:
-        write(path, content[: len(content) // 2])
+def save_half(tensors, path, metadata):
+    paths.append(path)
+    save(tensors, path, metadata)
+    if len(paths) == 2:
+        os.truncate(path, path.stat().st_size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
-    return write(path, content)
 
-pathlib.Path.write_bytes = write_half
+tensor_files.save_file = save_half
 raise SystemExit(main())
 """
 

@@ -43,6 +43,9 @@ def refused(source, text, tmp_path):
         ({"tokens": 10}, "tokens must be from"),
         ({"tokens": 10**9}, "tokens must be from"),
         ({"random_share": -1}, "random-share must be"),
+        ({"tokens": 1e3}, "tokens must be a whole number"),
+        ({"seed": 2**70}, "seed must be from"),
+        ({"text": []}, "list of text files is empty"),
         ({"out": None}, "give --out"),
         ({"text": "absent.txt"}, "no such file"),
     ],
@@ -131,7 +134,7 @@ def test_an_out_that_is_occupied_or_inside_the_source(refused, source):
 
 def test_a_work_folder_that_is_not_ours_or_is_in_use(refused, tmp_path):
     (tmp_path / "out.partial").mkdir()
-    with FileLock(tmp_path / "out.partial/lock"):
+    with FileLock(tmp_path / "out.partial/.lock"):
         refused("another run")
     (tmp_path / "out.partial/thesis.txt").touch()
     refused("in the way")

@@ -85,6 +85,16 @@ def test_a_stage_that_raises_held_out_kl_is_dropped(saved, text, tmp_path, monke
     assert not refit.kept and result.outcome.quality.kl.value < refit.kl / 2
 
 
+def test_too_little_text_is_said_before_the_work_and_useless_repairs_after_it(
+    saved, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(shrinking, "mean_kl", lambda _: 1.0)
+    qr.shrink(saved("mixtral"), write_chat(tmp_path / "chat.jsonl", 20), out=tmp_path / "out", top_k=2)
+    said = capsys.readouterr().err
+    assert said.index("give more text") < said.index("choosing experts")
+    assert "No repair helped" in (tmp_path / "out/report.html").read_text()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_and_fused_layouts_stay_as_they_are(text, tmp_path, dtype, device):
     source = save(tiny_model("qwen3_moe").to(dtype), tmp_path / "source", save_original_format=False)

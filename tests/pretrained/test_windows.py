@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -5,7 +6,7 @@ from tokenizers.processors import TemplateProcessing
 
 from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.supplement import first_tokens, supplement
-from quadroute.pretrained.windows import draw
+from quadroute.pretrained.windows import draw, total_tokens
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import Document, read_documents
 from tests.pretrained.tiny import prose, tiny_tokenizer
@@ -63,6 +64,14 @@ def test_only_the_assistant_is_scored_even_when_it_echoes_the_user_or_the_templa
     [[window]] = drawn([chat("yes", "yes", "and?", "assistant")], [2048])
     scored = [token for token, counts in zip(window.ids, window.scored, strict=True) if counts]
     assert tiny_tokenizer().decode(scored) == "yes<end>assistant<end>"
+
+
+@pytest.mark.parametrize(("answer", "scored", "cost"), [(49, 1000, 2400), (1, 60, 4200)])
+def test_a_judged_budget_counts_the_assistants_tokens_up_to_four_times_the_cost(answer, scored, cost):
+    documents = [replace(chat("q" * 50, "a" * answer), text="x" * (50 + answer))] * 500
+    fitted, judged = draw(documents, tiny_tokenizer(), CONFIG, budgets=[1024], judged=[1024], seed=0)
+    assert 1024 <= total_tokens(fitted) < 1150
+    assert sum(sum(window.scored) for window in judged) >= scored and total_tokens(judged) <= cost + 100
 
 
 def test_a_conversation_with_no_answer_is_left_out():

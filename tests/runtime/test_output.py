@@ -1,7 +1,7 @@
 import pytest
 
 from quadroute.runtime.errors import InputError
-from quadroute.runtime.output import atomic_file, check_vacant, numbered_folder
+from quadroute.runtime.output import atomic_file, check_vacant, claimed
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -24,5 +24,13 @@ def test_only_an_empty_or_new_folder_is_vacant(tmp_path):
 
 def test_default_folders_are_never_reused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    numbered_folder("compare").mkdir(parents=True)
-    assert numbered_folder("compare").name == "compare-2"
+    with claimed(None, "compare") as first, claimed(None, "compare") as second:
+        assert (first.name, second.name) == ("compare-1", "compare-2")
+
+
+def test_a_claimed_folder_keeps_other_runs_out_and_is_left_clean(tmp_path):
+    with claimed(tmp_path, "train"):
+        check_vacant(tmp_path)
+        with pytest.raises(InputError, match="another run"), claimed(tmp_path, "train"):
+            pass
+    assert not list(tmp_path.iterdir())

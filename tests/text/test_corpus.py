@@ -3,8 +3,9 @@ import torch
 
 from quadroute import InputError
 from quadroute.text.builtin import builtin_documents
-from quadroute.text.corpus import Batches, load_corpus
+from quadroute.text.corpus import load_corpus
 from quadroute.text.documents import Document
+from quadroute.text.epochs import Epochs
 from quadroute.text.tokenizer import encode, train_tokenizer
 
 SHAPE = {"vocab_size": 300, "context": 16, "batch": 4, "steps": 10}
@@ -51,11 +52,11 @@ def test_a_short_text_is_refused_with_what_it_needs(text, tmp_path, split):
 
 def test_an_epoch_uses_each_window_once_and_a_batch_depends_on_its_step_alone():
     windows = torch.arange(24).view(12, 2)
-    batches = Batches(windows, 4, seed=1)
+    batches = Epochs(windows, 4, seed=1)
     first, second = (torch.cat([batches[step] for step in range(start, start + 3)]) for start in (0, 3))
     assert torch.equal(first.unique(dim=0), windows)
     assert not torch.equal(first, second)
-    assert torch.equal(Batches(windows, 4, seed=1)[4], second[4:8])
+    assert torch.equal(Epochs(windows, 4, seed=1)[4], second[4:8])
 
 
 def test_the_built_in_text_is_large_enough_for_the_default_job():

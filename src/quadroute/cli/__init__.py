@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib import import_module
+from io import TextIOWrapper
 from typing import Annotated, Any
 
 import typer
 
 from quadroute import __version__
 from quadroute.runtime.errors import InputError
+from quadroute.runtime.printable import printable
 
 COMMANDS = ("compare", "train", "inspect", "shrink", "evaluate")
 INTERRUPTED = 130
@@ -20,6 +22,9 @@ _UsageError: Any = typer.BadParameter.__base__
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status. What a user can put right takes one line."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A name that the terminal's encoding lacks must not cost a finished job its table.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _app()(arguments, prog_name="quadroute", standalone_mode=False) or 0
     except _UsageError as error:
@@ -27,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except InputError as error:
         return _fail(str(error), 1)
     except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1, error)
 
 
 def _app() -> typer.Typer:
@@ -56,14 +61,13 @@ def _interruptible(command: Callable[..., None]) -> Callable[..., int | None]:
         try:
             command(**options)
         except KeyboardInterrupt as error:
-            return _fail("; ".join(["interrupted", *getattr(error, "__notes__", [])]), INTERRUPTED)
+            return _fail("interrupted", INTERRUPTED, error)
         return None
 
     return run
 
 
-def _fail(message: str, status: int) -> int:
-    from quadroute.runtime.progress import printable
-
-    print(f"quadroute: {printable(message)}", file=sys.stderr)
+def _fail(message: str, status: int, error: BaseException | None = None) -> int:
+    line = "; ".join([message, *getattr(error, "__notes__", [])])
+    print(f"quadroute: {printable(line)}", file=sys.stderr)
     return status

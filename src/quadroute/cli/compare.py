@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from quadroute.cli import options
+from quadroute.cli.start_up import quick_imports
 from quadroute.experiments.settings import DEFAULT_ROUTERS, Settings
 
 
@@ -32,8 +33,9 @@ def command(
 ) -> None:
     """Train one small Transformer with each router, and compare them."""
     arguments = {**locals(), "lr": _rates(lr)}
-    from quadroute.commands.compare import compare
-    from quadroute.report.comparison import print_comparison
+    with quick_imports():
+        from quadroute.commands.compare import compare
+        from quadroute.report.comparison import print_comparison
 
     comparison = compare(**arguments)
     print_comparison(comparison.runs, comparison.folder)

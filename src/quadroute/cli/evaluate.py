@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show, use_huge_pages
+from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show
 from quadroute.cli.options import Device, Out
+from quadroute.cli.start_up import quick_imports
 from quadroute.pretrained.defaults import EVALUATE_TOKENS
 
 
@@ -20,9 +21,9 @@ def command(
     out: Out = None,
 ) -> None:
     """Compare two checkpoints' predictions on the same text."""
-    use_huge_pages()
-    from quadroute.commands.evaluate import evaluate
-    from quadroute.report.evaluation import quality_table
+    with quick_imports(huge_pages=True):
+        from quadroute.commands.evaluate import evaluate
+        from quadroute.report.evaluation import quality_table
 
     files = all_text(text, more_text)
     result = evaluate(original, candidate, files, tokens=tokens, seed=seed, device=device, out=out)

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show, use_huge_pages
+from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show
 from quadroute.cli.options import Device, Out
+from quadroute.cli.start_up import quick_imports
 from quadroute.pretrained.defaults import INSPECT_TOKENS
 
 
@@ -23,9 +24,9 @@ def command(
 
     With no --text, it routes text sampled from the model.
     """
-    use_huge_pages()
-    from quadroute.commands.inspect import inspect
-    from quadroute.report.inspection import budget_table, layer_table
+    with quick_imports(huge_pages=True):
+        from quadroute.commands.inspect import inspect
+        from quadroute.report.inspection import budget_table, layer_table
 
     files = all_text(text, more_text)
     result = inspect(model, files, ranks=ranks, tokens=tokens, seed=seed, device=device, out=out)

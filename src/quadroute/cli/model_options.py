@@ -1,6 +1,5 @@
 """What `inspect`, `shrink` and `evaluate` have in common on the command line."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,20 +17,15 @@ Ranks = Annotated[int | None, Option(help="Expert-parallel ranks to spread the l
 Seed = Annotated[int, Option(help="Picks the sample of the text.")]
 
 
-def all_text(text: list[Path] | None, more: list[Path] | None) -> list[Path]:
-    return [*(text or []), *(more or [])]
-
-
-def use_huge_pages() -> None:
-    """Call before torch is imported. Streaming allocates each layer anew, and page faults add up."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+def all_text(text: list[Path] | None, more: list[Path] | None) -> list[Path] | None:
+    return [*(text or []), *(more or [])] or None
 
 
 def show(tables: Sequence[Any], notes: Sequence[str], folder: Path | None) -> None:
     """Print a command's result, from the first process only."""
     from quadroute.report.table import print_table
+    from quadroute.runtime.printable import printable
     from quadroute.runtime.processes import leads
-    from quadroute.runtime.progress import printable
 
     if not leads():
         return

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show, use_huge_pages
+from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show
 from quadroute.cli.options import Device
+from quadroute.cli.start_up import quick_imports
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 
 
@@ -32,9 +33,9 @@ def command(
     """
     arguments = {**locals(), "text": all_text(text, more_text)}
     del arguments["more_text"]
-    use_huge_pages()
-    from quadroute.commands.shrink import shrink
-    from quadroute.report.shrinking import notes, outcome_tables, size_table
+    with quick_imports(huge_pages=True):
+        from quadroute.commands.shrink import shrink
+        from quadroute.report.shrinking import notes, outcome_tables, size_table
 
     result = shrink(**arguments)
     tables = [size_table(result), *(outcome_tables(result.outcome) if result.outcome else [])]

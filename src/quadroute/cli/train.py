@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from quadroute.cli import options
+from quadroute.cli.start_up import quick_imports
 from quadroute.experiments.settings import CHECKPOINT_EVERY, Settings
 
 
@@ -33,8 +34,9 @@ def command(
 ) -> None:
     """Train one model, alone or under torchrun, with checkpoints."""
     arguments = dict(locals())
-    from quadroute.commands.train import train
-    from quadroute.report.comparison import print_comparison
+    with quick_imports():
+        from quadroute.commands.train import train
+        from quadroute.report.comparison import print_comparison
 
     training = train(**arguments)
     if training.run:

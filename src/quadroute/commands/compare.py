@@ -1,7 +1,7 @@
 """`compare`: train the same small Transformer with each router, then refit the learned ones."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from os import PathLike
@@ -15,7 +15,7 @@ from quadroute.experiments.settings import CHECKPOINT_EVERY, DEFAULT_ROUTERS, Se
 from quadroute.experiments.trainer import Trainer
 from quadroute.report.table import cell
 from quadroute.runtime.device import pick_device
-from quadroute.runtime.errors import InputError, check_range
+from quadroute.runtime.errors import InputError, check_count
 from quadroute.runtime.processes import joined, launched_count
 from quadroute.runtime.progress import announce
 from quadroute.text.documents import Paths
@@ -37,7 +37,7 @@ def compare(
     valid: Paths | None = None,
     test: Paths | None = None,
     routers: RouterSpecs = DEFAULT_ROUTERS,
-    lr: float | Sequence[float] | None = None,
+    lr: float | Iterable[float] | None = None,
     seeds: int = 1,
     device: str = "auto",
     out: str | PathLike[str] | None = None,
@@ -51,22 +51,23 @@ def compare(
     and cuda_graph. With `resume`, runs already in `out` are kept and an unfinished one goes on.
     """
     settings, contestants, chosen = Settings(**options), find_contestants(routers), pick_device(device)
-    rates = [check_learning_rate(rate, settings) for rate in (lr if isinstance(lr, Sequence) else [lr])]
-    rates = rates or [settings.shape.learning_rate]
-    check_range("seeds", seeds, 1, MAX_SEEDS)
+    given = list(lr) if isinstance(lr, Iterable) else [lr]
+    rates = dict.fromkeys(check_learning_rate(rate, settings) for rate in given or [None])
+    check_count("seeds", seeds, 1, MAX_SEEDS)
     if launched_count() > 1:
         raise InputError("compare runs in one process; only train runs under torchrun")
-    with joined(chosen):
-        texts = {"text": text, "valid": valid, "test": test}
-        job = open_job("compare", contestants, settings, texts, chosen, out=out, resume=resume)
-        plan = list(product(range(seeds), dict.fromkeys(rates), contestants))
-        with job.resumable():
-            for number, (seed, rate, contestant) in enumerate(plan, start=1):
-                if not any(
-                    (run.router, run.learning_rate, run.seed) == (contestant.name, rate, seed)
-                    for run in job.runs
-                ):
-                    _add_run(job, contestant, settings, rate, seed, f"[{number}/{len(plan)}]")
+    plan, texts = (
+        list(product(range(seeds), rates, contestants)),
+        {"text": text, "valid": valid, "test": test},
+    )
+    with (
+        joined(chosen),
+        open_job("compare", contestants, settings, texts, chosen, out=out, resume=resume) as job,
+    ):
+        finished = {(run.seed, run.learning_rate, run.router) for run in job.runs}
+        for number, (seed, rate, contestant) in enumerate(plan, start=1):
+            if (seed, rate, contestant.name) not in finished:
+                _add_run(job, contestant, settings, rate, seed, f"[{number}/{len(plan)}]")
     return Comparison(job.folder, tuple(job.runs))
 
 
@@ -81,7 +82,6 @@ def _add_run(
         contestant.build(settings, job.corpus, seed), job.corpus, settings, learning_rate=rate, seed=seed
     )
     trainer.train(f"{place} {label}", checkpoint=checkpoint, checkpoint_every=CHECKPOINT_EVERY)
-    job.runs.append(run := measure(contestant.name, trainer))
-    job.save()
+    job.add(run := measure(contestant.name, trainer))
     checkpoint.unlink()
     announce(f"{place} {label}: perplexity {cell(run.valid_perplexity, '.2f')}, load CV {run.load_cv:.3f}")

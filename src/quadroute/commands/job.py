@@ -1,9 +1,10 @@
 """What `compare` and `train` share: checks before any work, and an output folder that can be resumed."""
 
+import shlex
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,19 @@ from quadroute.experiments.settings import Settings
 from quadroute.report.comparison import comparison_page
 from quadroute.report.page import write_page
 from quadroute.report.results import read_results, write_results
-from quadroute.runtime.errors import InputError
-from quadroute.runtime.output import check_vacant, numbered_folder
-from quadroute.runtime.processes import leads, wait_for_all
+from quadroute.runtime.device import GIB, total_memory
+from quadroute.runtime.errors import InputError, advice_on_stop
+from quadroute.runtime.output import Folder, check_vacant, check_writable, claimed, remove_temporary_files
+from quadroute.runtime.processes import from_leader, leads, wait_for_all, world_size
 from quadroute.runtime.progress import announce
 from quadroute.text.corpus import Corpus, load_corpus
 from quadroute.text.documents import Paths, find_files
 
+# Drawing the report takes a second or two, which is as long as a short run.
+_SECONDS_BETWEEN_REPORTS = 60
 
-@dataclass(frozen=True)
+
+@dataclass
 class Job:
     """An open output folder. `header` is what results.json holds before `runs`."""
 
@@ -32,25 +37,28 @@ class Job:
     folder: Path
     corpus: Corpus
     header: dict[str, Any]
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Run]
+    _drawn_runs: int = 0
+    _drawn_at: float = field(default_factory=time.monotonic)
+
+    def add(self, run: Run) -> None:
+        self.runs.append(run)
+        self.save()
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_REPORTS:
+            self.draw()
 
     def save(self) -> None:
-        """Write results.json and, once there is a run to show, report.html."""
         if leads():
             write_results(self.folder / "results.json", self.command, {**self.header, "runs": self.runs})
-            if self.runs:
-                write_page(self.folder / "report.html", comparison_page(self.header, self.runs))
 
-    @contextmanager
-    def resumable(self) -> Iterator[None]:
-        """Tell whoever interrupts the block how to go on."""
-        try:
-            yield
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(f"to go on, add --resume --out {self.folder}")
-            raise
+    def draw(self) -> None:
+        """Bring report.html up to date."""
+        if leads() and len(self.runs) > self._drawn_runs:
+            write_page(self.folder / "report.html", comparison_page(self.header, self.runs))
+            self._drawn_runs, self._drawn_at = len(self.runs), time.monotonic()
 
 
+@contextmanager
 def open_job(
     command: str,
     contestants: Sequence[Contestant],
@@ -58,63 +66,84 @@ def open_job(
     texts: Mapping[str, Paths | None],
     device: torch.device,
     *,
-    out: str | PathLike[str] | None,
+    out: Folder | None,
     resume: bool,
     fixed: dict[str, Any] | None = None,
-) -> Job:
-    """Check everything, then create the folder. A resumed job must keep `settings` and `fixed`."""
+) -> Iterator[Job]:
+    """Check everything, then claim the folder. A resumed job must keep `settings` and `fixed`."""
+    with ExitStack() as stack:
+        _check_device(contestants, settings, device)
+        _earlier_results(out, command, resume)
+        files = {split: find_files(paths) for split, paths in texts.items()}
+        corpus = _corpus(files, settings).to(device)
+        header: dict[str, Any] = {
+            "settings": {**asdict(settings), **(fixed or {})},
+            "model": asdict(settings.shape),
+            "files": files,
+            "corpus": corpus.describe(),
+            "machine": describe_machine(settings.precision, device),
+        }
+        for contestant in contestants:
+            _try_out(contestant, settings, corpus)
+
+        def claim() -> tuple[Path, list[Run]]:
+            folder = stack.enter_context(claimed(out, command))
+            # Looked at again, now that no other run can write there.
+            if earlier := _earlier_results(folder, command, resume):
+                _check_same(folder, earlier, header)
+            remove_temporary_files(folder)
+            return folder, [Run(**run) for run in earlier.get("runs", [])]
+
+        # Every process must have seen the folder vacant before one of them fills it.
+        wait_for_all()
+        folder, runs = from_leader(claim)
+        job = Job(command, folder, corpus, header, runs)
+        with advice_on_stop(f"to go on, add --resume --out {shlex.quote(str(folder))}"):
+            job.save()
+            tokens = header["corpus"]["train_tokens"]
+            announce(f"{tokens:,} training tokens; {header['machine']}; writing to {folder}")
+            try:
+                yield job
+            except KeyboardInterrupt:
+                job.draw()
+                raise
+            job.draw()
+
+
+def _check_device(contestants: Sequence[Contestant], settings: Settings, device: torch.device) -> None:
     if settings.cuda_graph and device.type != "cuda":
         raise InputError(f"cuda-graph needs a CUDA device, not {device}")
+    routed = any(contestant.factory for contestant in contestants)
+    needed, present = settings.least_memory(routed=routed, processes=world_size()), total_memory(device)
+    if needed > present:
+        raise InputError(
+            f"this model and batch need over {needed / GIB:.0f} GiB, and {device} has {present / GIB:.0f}; "
+            "lower --experts, --batch or --size"
+        )
+
+
+def _earlier_results(out: Folder | None, command: str, resume: bool) -> dict[str, Any]:
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the job to go on with")
-    folder = numbered_folder(command) if out is None else Path(out)
-    earlier = _earlier_results(folder, command, resume)
-    files = {split: find_files(paths or []) for split, paths in texts.items()}
-    shape = settings.shape
-    corpus = load_corpus(
+    if out is None or not Path(out, "results.json").exists():
+        check_vacant(out)
+        return {}
+    if not resume:
+        raise InputError(f"{out} holds earlier results; choose another --out, or add --resume")
+    check_writable(Path(out))
+    return read_results(Path(out, "results.json"), command)
+
+
+def _corpus(files: Mapping[str, list[Path]], settings: Settings) -> Corpus:
+    return load_corpus(
         files["text"],
         valid=files["valid"],
         test=files["test"],
-        vocab_size=shape.vocab_size,
-        context=shape.context,
+        vocab_size=settings.shape.vocab_size,
+        context=settings.shape.context,
         batch=settings.batch,
         steps=settings.steps,
-    ).to(device)
-    header: dict[str, Any] = {
-        "settings": {**asdict(settings), **(fixed or {})},
-        "model": asdict(shape),
-        "files": files,
-        "corpus": corpus.describe(),
-        "machine": describe_machine(settings.precision, device),
-    }
-    if earlier:
-        _check_same(folder, earlier, header)
-    for contestant in contestants:
-        _try_out(contestant, settings, corpus)
-    job = Job(command, folder, corpus, header, [Run(**run) for run in earlier.get("runs", [])])
-    # Every process must have seen the folder vacant before one of them fills it.
-    wait_for_all()
-    if leads():
-        folder.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.glob(".*.partial"):
-            leftover.unlink()
-    job.save()
-    announce(
-        f"{header['corpus']['train_tokens']:,} training tokens; {header['machine']}; writing to {folder}"
     )
-    return job
-
-
-def _earlier_results(folder: Path, command: str, resume: bool) -> dict[str, Any]:
-    if not (folder / "results.json").exists():
-        # All that a job killed during its very first write leaves behind.
-        for leftover in folder.glob(".results.json.*.partial"):
-            leftover.unlink(missing_ok=True)
-        check_vacant(folder)
-        return {}
-    if not resume:
-        raise InputError(f"{folder} holds earlier results; choose another --out, or add --resume")
-    return read_results(folder / "results.json", command)
 
 
 def _check_same(folder: Path, earlier: dict[str, Any], header: dict[str, Any]) -> None:

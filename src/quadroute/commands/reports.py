@@ -1,28 +1,36 @@
 """The output folder of a command that writes only its results and a page."""
 
 from collections.abc import Callable
-from os import PathLike
 from pathlib import Path
 from typing import TypeVar
 
 from quadroute.report.page import Page, write_page
 from quadroute.report.results import write_results
-from quadroute.runtime import processes
-from quadroute.runtime.output import check_vacant, numbered_folder
+from quadroute.runtime.output import Folder, check_vacant, claimed
+from quadroute.runtime.processes import from_leader
 
 Result = TypeVar("Result")
 
 
-def vacant_folder(out: str | PathLike[str] | None, command: str) -> Path:
-    folder = numbered_folder(command) if out is None else Path(out)
-    check_vacant(folder)
-    return folder
-
-
-def save_report(folder: Path, command: str, result: Result, page: Callable[[Result], Page]) -> None:
-    if processes.leads():
-        # Another run may have taken the folder while this one worked.
-        check_vacant(folder)
-        folder.mkdir(parents=True, exist_ok=True)
+def write_report(folder: Path, command: str, result: Result, page: Callable[[Result], Page]) -> None:
+    """Write both files or neither, so that a command which was stopped here can be repeated."""
+    write_page(folder / "report.html", page(result))
+    try:
         write_results(folder / "results.json", command, result)
-        write_page(folder / "report.html", page(result))
+    except BaseException:
+        (folder / "report.html").unlink()
+        raise
+
+
+def publish(
+    out: Folder | None, command: str, result_in: Callable[[Path], Result], page: Callable[[Result], Page]
+) -> Result:
+    """Claim the folder only now that the work is done, so that a run which fails leaves nothing."""
+
+    def write() -> Result:
+        with claimed(out, command) as folder:
+            check_vacant(folder)
+            write_report(folder, command, result := result_in(folder), page)
+        return result
+
+    return from_leader(write)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from quadroute import __version__
+from quadroute.commands.reports import write_report
 from quadroute.pretrained.budget import Budget, resolve_budget
 from quadroute.pretrained.calibration import FIRST_SHARE, MAX_TOKENS, Texts, fewest_tokens, gather_texts
 from quadroute.pretrained.checkpoint import Checkpoint
@@ -17,13 +18,13 @@ from quadroute.pretrained.shrinking import shrink_checkpoint
 from quadroute.pretrained.sizes import check_disk, needs_of, size_of
 from quadroute.pretrained.stream import Stream
 from quadroute.pretrained.workspace import folder_for, open_workspace
-from quadroute.report.page import write_page
-from quadroute.report.results import write_results
 from quadroute.report.shrinking import Shrunk, shrink_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
-from quadroute.runtime.errors import InputError, check_range
-from quadroute.runtime.output import check_vacant
+from quadroute.runtime.errors import InputError, check_count, check_range
+from quadroute.runtime.limits import MAX_SEED
+from quadroute.runtime.output import check_vacant, check_writable
+from quadroute.runtime.progress import announce
 from quadroute.text.documents import Paths, find_files
 
 
@@ -46,14 +47,15 @@ def shrink(
     `model` is a folder or a hub name. With `ranks`, experts are ordered to even the load of that many
     expert-parallel ranks. A dry run only works out sizes and needs. The same call resumes an interrupted one.
     """
-    device, files = pick_device(device), find_files(text or [])
+    device, files = pick_device(device), find_files(text)
     if out is None and not dry_run:
         raise InputError("give --out, a new folder for the smaller checkpoint")
     if out is not None:
         _check_out(Path(out), Path(model))
     source = Checkpoint(model)
     budget = resolve_budget(source, keep_experts, top_k, ranks)
-    check_range("tokens", tokens, fewest_tokens(source), MAX_TOKENS)
+    check_count("seed", seed, 0, MAX_SEED)
+    check_count("tokens", tokens, fewest_tokens(source), MAX_TOKENS)
     check_range("random-share", random_share, 0, 1)
     source.check_weights()
     result = Shrunk(
@@ -80,7 +82,7 @@ def shrink(
 def _check_out(out: Path, model: Path) -> None:
     check_vacant(out)
     # The work is done beside `out`, so its parent must be writable too.
-    check_vacant(folder_for(out).parent / f".{out.resolve().name}.unused")
+    check_writable(folder_for(out).parent)
     if model.is_dir() and out.resolve().is_relative_to(model.resolve()):
         raise InputError(f"{out} is inside the source model's folder; choose another --out")
     if out.resolve().is_mount() or out.resolve() == Path.cwd():
@@ -113,6 +115,7 @@ def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.devic
     with open_workspace(result.folder, job, device) as workspace:
         leads = processes.leads()
         texts = Texts.unpacked(workspace.step("texts", lambda: (texts or gather()).packed() if leads else {}))
+        _announce_text(texts.counts()["calibration"], settings["tokens"])
         folder = workspace.folder / "checkpoint"
         outcome = shrink_checkpoint(
             stream, budget, texts, workspace, parallel_ranks=settings["ranks"], folder=folder
@@ -121,10 +124,16 @@ def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.devic
         # Every process must have finished reading the checkpoint before it moves.
         processes.wait_for_all()
         if leads:
-            write_results(folder / "results.json", "shrink", finished)
-            write_page(folder / "report.html", shrink_page(finished))
+            write_report(folder, "shrink", finished, shrink_page)
             folder.rename(result.folder.resolve())
     return finished
+
+
+def _announce_text(found: int, wanted: int) -> None:
+    """Said before the long passes, while stopping to find more text costs nothing."""
+    advice = "raise --tokens" if found >= wanted else "give more text, or leave out --text to sample it"
+    warning = f", which is little: for a better model, {advice}" if found < SHRINK_TOKENS // 4 else ""
+    announce(f"Calibrating on {found:,} tokens{warning}")
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:

@@ -1,5 +1,6 @@
 """`train`: one model, alone or under torchrun, with checkpoints that it can resume from."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -8,15 +9,16 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from quadroute.commands.job import Job, open_job
-from quadroute.experiments.checkpoint import save_tensors
-from quadroute.experiments.contestants import RouterSpec, find_contestants
+from quadroute.experiments.checkpoint import save_state
+from quadroute.experiments.contestants import Contestant, RouterSpec, find_contestants
 from quadroute.experiments.language_model import LanguageModel
 from quadroute.experiments.run import Run, measure
-from quadroute.experiments.settings import CHECKPOINT_EVERY, MAX_SEED, Settings, check_learning_rate
+from quadroute.experiments.settings import CHECKPOINT_EVERY, Settings, check_learning_rate
 from quadroute.experiments.trainer import Trainer
 from quadroute.runtime.device import pick_device
-from quadroute.runtime.errors import InputError, check_range
-from quadroute.runtime.output import atomic_file
+from quadroute.runtime.errors import InputError, check_count
+from quadroute.runtime.limits import MAX_SEED
+from quadroute.runtime.output import write_text
 from quadroute.runtime.processes import joined, launched_count, leads, wait_for_all
 from quadroute.text.documents import Paths
 
@@ -54,31 +56,25 @@ def train(
     settings = Settings(refit=refit or (Settings.refit if options.get("refit_every") else "none"), **options)
     (contestant,), chosen = find_contestants([router]), pick_device(device)
     rate, processes = check_learning_rate(lr, settings), launched_count()
-    check_range("seed", seed, 0, MAX_SEED)
-    check_range("checkpoint-every", checkpoint_every, 1)
+    check_count("seed", seed, 0, MAX_SEED)
+    check_count("checkpoint-every", checkpoint_every, 1)
     _check_processes(settings, processes)
     fixed = {"router": contestant.name, "lr": rate, "seed": seed, "processes": processes}
-    with joined(chosen):
-        texts = {"text": text, "valid": valid, "test": test}
-        job = open_job("train", [contestant], settings, texts, chosen, out=out, resume=resume, fixed=fixed)
-        with job.resumable():
-            _save_tokenizer(job)
-            model = contestant.build(settings, job.corpus, seed)
-            trainer = Trainer(model, job.corpus, settings, learning_rate=rate, seed=seed)
-            trainer.train(
-                contestant.name,
-                checkpoint=job.folder / "checkpoint.safetensors",
-                checkpoint_every=checkpoint_every,
+    texts, run = {"text": text, "valid": valid, "test": test}, None
+    with ExitStack() as stack:
+        with joined(chosen):
+            opened = open_job(
+                "train", [contestant], settings, texts, chosen, out=out, resume=resume, fixed=fixed
             )
-        wait_for_all()
-    run = None
-    if leads():
-        with job.resumable():
+            job = stack.enter_context(opened)
+            trainer = _trained(job, contestant, settings, rate, seed, checkpoint_every)
+        # The first process alone measures, once the group has closed: a refit must not wait for the others.
+        if leads():
             run = measure(contestant.name, trainer)
-            save_tensors(job.folder / "model.safetensors", model.state_dict())
-            job.runs[:] = job.runs or [run]
-            job.save()
-    return Training(job.folder, run, model.eval(), job.corpus.tokenizer)
+            save_state(job.folder / "model.safetensors", trainer.model.state_dict())
+            if not job.runs:
+                job.add(run)
+    return Training(job.folder, run, trainer.model.eval(), job.corpus.tokenizer)
 
 
 def _check_processes(settings: Settings, processes: int) -> None:
@@ -88,7 +84,15 @@ def _check_processes(settings: Settings, processes: int) -> None:
         raise InputError("refit-every and cuda-graph need a single process")
 
 
-def _save_tokenizer(job: Job) -> None:
+def _trained(
+    job: Job, contestant: Contestant, settings: Settings, rate: float, seed: int, checkpoint_every: int
+) -> Trainer:
     if leads():
-        with atomic_file(job.folder / "tokenizer.json") as partial:
-            partial.write_text(job.corpus.tokenizer.to_str(), encoding="utf-8")
+        write_text(job.folder / "tokenizer.json", job.corpus.tokenizer.to_str())
+    model = contestant.build(settings, job.corpus, seed)
+    trainer = Trainer(model, job.corpus, settings, learning_rate=rate, seed=seed)
+    trainer.train(
+        contestant.name, checkpoint=job.folder / "checkpoint.safetensors", checkpoint_every=checkpoint_every
+    )
+    wait_for_all()
+    return trainer

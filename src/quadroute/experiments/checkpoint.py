@@ -4,28 +4,25 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import safetensors
-import safetensors.torch
 from torch import Tensor
 
 from quadroute.runtime.errors import InputError
-from quadroute.runtime.output import atomic_file
+from quadroute.runtime.tensor_files import save_tensors
 
 State = dict[str, dict[str, Tensor]]
 
 _METADATA = {"quadroute_checkpoint": "1"}
 
 
-def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    with atomic_file(path) as partial:
-        # Written from here, a full disk is an OSError like any other.
-        partial.write_bytes(safetensors.torch.save(copies, metadata))
+def save_state(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """Save copies: a user's router may tie two weights, and safetensors refuses shared memory."""
+    save_tensors({name: t.detach().to("cpu", copy=True) for name, t in tensors.items()}, path, metadata)
 
 
 def save_checkpoint(path: Path, state: Mapping[str, Mapping[str, Tensor]]) -> None:
     """Store each tensor as "part/name"."""
     tensors = {f"{part}/{name}": tensor for part, named in state.items() for name, tensor in named.items()}
-    save_tensors(path, tensors, _METADATA)
+    save_state(path, tensors, _METADATA)
 
 
 def load_checkpoint(path: Path) -> State:

@@ -1,7 +1,5 @@
 """Where one MoE layer's forward pass spends its time, in training mode."""
 
-import time
-from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -10,15 +8,10 @@ from torch import Tensor
 
 from quadroute.experiments.language_model import LanguageModel
 from quadroute.layer.experts import FeedForward
+from quadroute.runtime.device import clock as clock
+from quadroute.runtime.device import seconds
 
 _REPEATS = 9
-
-
-def clock(device: torch.device) -> float:
-    """The time in seconds, once `device` has finished its work."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 @torch.no_grad()
@@ -33,12 +26,6 @@ def layer_times(model: LanguageModel, windows: Tensor, hidden: int) -> dict[str,
     dense = FeedForward(x.shape[-1], hidden).to(x.device)
     rows = torch.randn(int((routing.experts >= 0).sum()), x.shape[-1], device=x.device)
     calls = (lambda: moe.router(x, token_ids=ids), lambda: moe(x, routing=routing), lambda: dense(rows))
-    rounds = [[_milliseconds(call, x.device) for call in calls] for _ in range(_REPEATS)]
+    rounds = [[1e3 * seconds(call, x.device) for call in calls] for _ in range(_REPEATS)]
     router, layer, products = map(median, zip(*rounds, strict=True))
     return {"routing_ms": router, "dispatch_ms": max(0.0, layer - products)}
-
-
-def _milliseconds(call: Callable[[], object], device: torch.device) -> float:
-    started = clock(device)
-    call()
-    return 1e3 * (clock(device) - started)

@@ -14,7 +14,7 @@ from quadroute.experiments.race import Race
 from quadroute.experiments.rivals import Problems
 from quadroute.experiments.trainer import Trainer
 from quadroute.fitting import LayerFit, RouterFit
-from quadroute.fitting.fit import routed_by
+from quadroute.fitting.routers import routed_by
 
 _RACE_PROBLEMS = 8
 _RACE_MATVECS = 60

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from quadroute.runtime.errors import InputError, check_choice, check_range
+from quadroute.runtime.errors import InputError, check_choice, check_count
+from quadroute.runtime.limits import MAX_EXPERTS
 
-MAX_EXPERTS = 1024
 MAX_STEPS = 10**8
 MAX_BATCH = 4096
-MAX_SEED = 2**24
 CHECKPOINT_EVERY = 200
 DEFAULT_ROUTERS = "latin,switch,hash,loss-free,dense"
 
@@ -50,11 +49,11 @@ class Settings:
         check_choice("size", self.size, tuple(SIZES))
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
         check_choice("refit", self.refit, ("columns", "groups", "none"))
-        check_range("experts", self.experts, 2, MAX_EXPERTS)
-        check_range("top-k", self.top_k, 1, min(self.experts, self.shape.hidden))
-        check_range("steps", self.steps, 1, MAX_STEPS)
-        check_range("batch", self.batch, 1, MAX_BATCH)
-        check_range("refit-every", self.refit_every, 0)
+        check_count("experts", self.experts, 2, MAX_EXPERTS)
+        check_count("top-k", self.top_k, 1, min(self.experts, self.shape.hidden))
+        check_count("steps", self.steps, 1, MAX_STEPS)
+        check_count("batch", self.batch, 1, MAX_BATCH)
+        check_count("refit-every", self.refit_every, 0)
         if self.refit_every and self.refit == "none":
             raise InputError("refit-every needs a way to refit; set refit to columns or groups")
         if self.refit_every and self.cuda_graph:
@@ -70,6 +69,14 @@ class Settings:
     def expert_hidden(self) -> int:
         """Top-k experts are k times narrower, which keeps expert FLOPs equal."""
         return self.shape.hidden // self.top_k
+
+    def least_memory(self, *, routed: bool, processes: int) -> int:
+        """Bytes that one process needs at the very least, for a model with experts or for a dense one."""
+        shape = self.shape
+        weights = 3 * shape.width * (self.experts * self.expert_hidden if routed else shape.hidden)
+        activations = self.batch // processes * shape.context * (8 * shape.width + 2 * shape.hidden)
+        # A float32 weight has a gradient and two moments; an activation takes two bytes or more.
+        return shape.layers * (16 * weights + 2 * activations)
 
 
 def check_learning_rate(rate: float | None, settings: Settings) -> float:

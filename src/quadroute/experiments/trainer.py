@@ -13,14 +13,15 @@ from quadroute.experiments.checkpoint import State, load_checkpoint, save_checkp
 from quadroute.experiments.cuda_graph import GraphedStep
 from quadroute.experiments.history import History, step_statistics
 from quadroute.experiments.language_model import LanguageModel
-from quadroute.experiments.layer_time import clock
 from quadroute.experiments.precision import autocast
 from quadroute.experiments.settings import Settings
 from quadroute.fitting import RouterFit, fit_router, load_fitted
 from quadroute.routers.balance import update_balance
+from quadroute.runtime.device import clock
 from quadroute.runtime.processes import leads, rank, summed, world_size
 from quadroute.runtime.progress import track
-from quadroute.text.corpus import Batches, Corpus
+from quadroute.text.corpus import Corpus
+from quadroute.text.epochs import Epochs
 
 _WARM_UP_SHARE = 0.05
 _FINAL_RATE = 0.1
@@ -46,7 +47,7 @@ class Trainer:
         )
         self.run_step = GraphedStep(self._step) if settings.cuda_graph else self._step
         self._rank, self._ranks = rank(), world_size()
-        self._batches = Batches(corpus.train, settings.batch, seed=seed)
+        self._batches = Epochs(corpus.train, settings.batch, seed=seed)
         self._parallel = DistributedDataParallel(model) if self._ranks > 1 else model
         # A tensor, so that a CUDA graph reads the rate of the step that it replays.
         self._rate = torch.tensor(learning_rate, device=self.device)

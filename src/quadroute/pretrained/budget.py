@@ -5,7 +5,7 @@ from math import ceil
 
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.placement import check_ranks
-from quadroute.runtime.errors import InputError, check_range
+from quadroute.runtime.errors import InputError, check_count
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def resolve_budget(
             f"give --keep-experts, --top-k or --ranks; {checkpoint.name} has {budget.experts} experts "
             f"a layer and uses {budget.top_k} a token"
         )
-    check_range("top-k", budget.top_k, 1, checkpoint.top_k)
-    check_range("keep-experts", budget.experts, 1, checkpoint.num_experts)
+    check_count("top-k", budget.top_k, 1, checkpoint.top_k)
+    check_count("keep-experts", budget.experts, 1, checkpoint.num_experts)
     counts = expert_counts(checkpoint, budget.top_k)
     if budget.experts not in counts:
         groups, top_groups = groups_of(checkpoint)

@@ -12,7 +12,7 @@ from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.sampling import sample_windows
 from quadroute.pretrained.supplement import first_tokens, supplement
-from quadroute.pretrained.windows import SUPPLEMENT, Window, draw, window_length
+from quadroute.pretrained.windows import SUPPLEMENT, Window, draw, total_tokens, window_length
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import read_documents
@@ -33,7 +33,7 @@ class Texts:
 
     def counts(self) -> dict[str, int]:
         random = [window for window in self.calibration if window.source == SUPPLEMENT]
-        counts = {name: count_tokens(windows) for name, windows in {**vars(self), "random": random}.items()}
+        counts = {name: total_tokens(windows) for name, windows in {**vars(self), "random": random}.items()}
         return counts | {"calibration": counts["calibration"] - counts["random"]}
 
     def packed(self) -> dict[str, Tensor]:
@@ -44,10 +44,6 @@ class Texts:
     def unpacked(cls, step: dict[str, Tensor]) -> "Texts":
         parts = json.loads(step["json"].cpu().numpy().tobytes())
         return cls(**{name: [Window(**window) for window in part] for name, part in parts.items()})
-
-
-def count_tokens(windows: list[Window]) -> int:
-    return sum(len(window.ids) for window in windows)
 
 
 def fewest_tokens(checkpoint: Checkpoint) -> int:
@@ -61,11 +57,12 @@ def held_out_tokens(tokens: int) -> int:
 def gather_windows(
     checkpoint: Checkpoint, files: list[Path], *, budgets: list[int], seed: int, device: torch.device
 ) -> list[list[Window]]:
-    """Windows from the files, or with none from the model. The first budget is for calibration."""
+    """Windows from the files, or with none from the model. The first budget calibrates; the others judge."""
     if not files:
         return sample_windows(checkpoint, budgets=budgets, seed=seed, device=device)
-    sets = draw(read_documents(files), checkpoint.tokenizer, checkpoint.config, budgets=budgets, seed=seed)
-    found, needed = count_tokens(sets[0]), fewest_tokens(checkpoint)
+    tokenizer, config = checkpoint.tokenizer, checkpoint.config
+    sets = draw(read_documents(files), tokenizer, config, budgets=budgets[:1], judged=budgets[1:], seed=seed)
+    found, needed = total_tokens(sets[0]), fewest_tokens(checkpoint)
     if found < needed or not all(sets):
         raise InputError(
             f"too little text: it gives {found:,} calibration tokens in {sum(map(len, sets))} windows; "
@@ -87,10 +84,10 @@ def gather_texts(
     budgets = [tokens, held_out_tokens(tokens), held_out_tokens(tokens)]
     text, held_out, test = gather_windows(checkpoint, files, budgets=budgets, seed=seed, device=device)
     length = window_length(checkpoint.config, tokens)
-    count = ceil(random_share * count_tokens(text) / length)
+    count = ceil(random_share * total_tokens(text) / length)
     windows = text + supplement(text, checkpoint.tokenizer, count=count, length=length, seed=seed)
     windows += first_tokens(
-        windows, checkpoint.tokenizer, count=int(FIRST_SHARE * count_tokens(text)), seed=seed
+        windows, checkpoint.tokenizer, count=int(FIRST_SHARE * total_tokens(text)), seed=seed
     )
     return Texts(windows, held_out, test)
 

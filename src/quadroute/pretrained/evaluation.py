@@ -33,7 +33,7 @@ def evaluate_files(
     samples = {}
     for path in files:
         [windows] = draw(
-            read_documents(path), original.tokenizer, original.config, budgets=[tokens], seed=seed
+            read_documents(path), original.tokenizer, original.config, judged=[tokens], seed=seed
         )
         if not windows:
             raise InputError(f"{path} has no token to score; a conversation needs an assistant's turn")

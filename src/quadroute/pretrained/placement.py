@@ -5,11 +5,12 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quadroute.runtime.errors import InputError
+from quadroute.runtime.errors import InputError, check_count
 
 
 def check_ranks(ranks: int, num_experts: int) -> None:
-    if ranks < 1 or num_experts % ranks:
+    check_count("ranks", ranks, 1)
+    if num_experts % ranks:
         divisors = ", ".join(str(n) for n in range(1, num_experts + 1) if num_experts % n == 0)
         raise InputError(
             f"{ranks} ranks cannot hold equal shares of {num_experts} experts; these can: {divisors}"

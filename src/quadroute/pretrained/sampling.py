@@ -2,12 +2,12 @@
 
 from math import ceil
 
-import psutil
 import torch
 from transformers import GenerationConfig
 
 from quadroute.pretrained.checkpoint import Checkpoint
 from quadroute.pretrained.windows import Window, opening, window_length
+from quadroute.runtime.device import GIB, free_memory
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import track
 
@@ -15,28 +15,7 @@ from quadroute.runtime.progress import track
 _LENGTH = 128
 _BATCH = 128
 # Varied, because prose, lists, code and mathematics each have their own experts.
-_FIRST_WORDS = (
-    "The",
-    "In",
-    "A",
-    "I",
-    "We",
-    "How",
-    "What",
-    "Once",
-    "1",
-    "#",
-    "import",
-    "def",
-    "Let",
-    "{",
-    "//",
-    "<",
-)
-
-
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+_FIRST_WORDS = "The In A I We How What Once 1 # import def Let { // <"
 
 
 def check_fits(checkpoint: Checkpoint, device: torch.device) -> None:
@@ -44,8 +23,8 @@ def check_fits(checkpoint: Checkpoint, device: torch.device) -> None:
     needed, free = 1.5 * weights, free_memory(device)
     if needed > free:
         raise InputError(
-            f"sampling text from {checkpoint.name} needs about {needed / 2**30:.1f} GiB on {device}, and "
-            f"{free / 2**30:.1f} GiB is free; give --text, which needs memory for one layer only"
+            f"sampling text from {checkpoint.name} needs about {needed / GIB:.1f} GiB on {device}, and "
+            f"{free / GIB:.1f} GiB is free; give --text, which needs memory for one layer only"
         )
 
 
@@ -57,7 +36,8 @@ def sample_windows(
     counts = [ceil(budget / length) for budget in budgets]
     tokenizer = checkpoint.tokenizer
     starts = [
-        opening(tokenizer) + tokenizer.encode(word, add_special_tokens=False)[:1] for word in _FIRST_WORDS
+        opening(tokenizer) + tokenizer.encode(word, add_special_tokens=False)[:1]
+        for word in _FIRST_WORDS.split()
     ]
     prompts = torch.tensor([starts[i % len(starts)] for i in range(sum(counts))], device=device)
     model = checkpoint.load_whole(device)

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from quadroute.pretrained.budget import Budget
 from quadroute.pretrained.checkpoint import Checkpoint, layer_of
+from quadroute.runtime.device import GIB
 from quadroute.runtime.errors import InputError
+from quadroute.runtime.output import nearest_existing
 
-GIB = 2**30
 _RUNTIME = 0.7 * GIB  # Python, torch, transformers and the solver's kernels
 
 
@@ -62,7 +63,7 @@ def needs_of(checkpoint: Checkpoint, budget: Budget, tokens: int) -> Needs:
 def check_disk(needed: int, workspace: Path) -> None:
     """What an interrupted run has already written counts toward the need."""
     written = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())
-    nearest = next(path for path in workspace.parents if path.exists())
+    nearest = nearest_existing(workspace)
     free = shutil.disk_usage(nearest).free
     if needed - written > free:
         raise InputError(

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
-from time import perf_counter
 
 import torch
 from torch import Tensor
 
 from quadroute.pretrained.stream import Stream
+from quadroute.runtime.device import seconds
 from quadroute.runtime.progress import track
 
 _PROMPT_REPEATS = 3
@@ -27,23 +27,18 @@ class Speed:
 def measure_speeds(streams: Sequence[Stream], prompt: Tensor) -> list[Speed]:
     """The models take turns layer by layer, so a busy spell on the machine slows them alike."""
     hidden = [stream.embed(prompt) for stream in streams]
-    seconds = torch.zeros(len(streams), 2)
+    times = torch.zeros(len(streams), 2)
     for index in track(range(len(streams[0])), "Timing"):
         for which, stream in enumerate(streams):
             layer, x = stream.layer(index), hidden[which]
             hidden[which] = layer.run_stock(x, len(x))
-            seconds[which, 0] += _time(partial(layer.run_stock, length=len(x)), [x] * _PROMPT_REPEATS)
+            times[which, 0] += _time(partial(layer.run_stock, length=len(x)), [x] * _PROMPT_REPEATS)
             # A different token each time, or the same few experts would stay in cache.
-            seconds[which, 1] += _time(partial(layer.run_stock, length=1), x[-_SINGLE_TOKENS:].split(1))
+            times[which, 1] += _time(partial(layer.run_stock, length=1), x[-_SINGLE_TOKENS:].split(1))
     for which, stream in enumerate(streams):
-        seconds[which] += _time(stream.logits, hidden[which][-_SINGLE_TOKENS:].split(1))
-    return [Speed(len(prompt) / whole, 1 / single) for whole, single in seconds.tolist()]
+        times[which] += _time(stream.logits, hidden[which][-_SINGLE_TOKENS:].split(1))
+    return [Speed(len(prompt) / whole, 1 / single) for whole, single in times.tolist()]
 
 
 def _time(call: Callable[[Tensor], Tensor], inputs: Sequence[Tensor]) -> float:
-    times = []
-    for x in inputs:
-        start = perf_counter()
-        call(x)[0, 0].item()  # reading a value waits for the GPU
-        times.append(perf_counter() - start)
-    return median(times)
+    return median(seconds(partial(call, x), x.device) for x in inputs)

@@ -14,9 +14,7 @@ from huggingface_hub import get_safetensors_metadata, snapshot_download
 from huggingface_hub.errors import HFValidationError, NotASafetensorsRepoError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers.core_model_loading import (
-    dot_natural_key,
-)
+from transformers.core_model_loading import dot_natural_key
 from transformers.utils import logging
 
 from quadroute.runtime.errors import InputError

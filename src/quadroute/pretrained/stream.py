@@ -5,7 +5,7 @@ called with stand-ins for its layers, which note what a real layer would have be
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -156,18 +156,12 @@ class Stream:
             hidden = (load or self.layer)(index)(hidden, batches)
         return hidden[batches.predicts]
 
-    def logits(self, hidden: Tensor, changes: Mapping[str, Tensor] | None = None) -> Tensor:
-        """Float32 logits from the last layer's output, with `changes` in place of those weights."""
-        inputs = {
-            "inputs_embeds": hidden[:, None].detach(),
-            "use_cache": False,
-            "output_router_logits": False,
-        }
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 logits from the last layer's output."""
         with _swapped(self.model.model, "layers", nn.ModuleList([_StandIn(lambda _: hidden[:, None])])):
-            return (
-                torch.func.functional_call(self.model, dict(changes or {}), (), inputs).logits[:, 0].float()
-            )
+            output = self.model(inputs_embeds=hidden[:, None], use_cache=False, output_router_logits=False)
+        return output.logits[:, 0].float()
 
-    def predictions(self, hidden: Tensor, changes: Mapping[str, Tensor] | None = None) -> Iterator[Tensor]:
+    def predictions(self, hidden: Tensor) -> Iterator[Tensor]:
         """Logits, a few rows at a time: all at once they would be larger than a layer."""
-        return (self.logits(rows, changes) for rows in hidden.split(HEAD_TOKENS))
+        return map(self.logits, hidden.split(HEAD_TOKENS))

@@ -10,7 +10,6 @@ from os import PathLike
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
@@ -104,13 +103,12 @@ def _blocks(model: Any) -> dict[int, Any]:
 
 def _gate_states(checkpoint: Checkpoint) -> dict[int, dict[str, Tensor]]:
     """Read apart from the rest, which transformers casts to one type and fits to the stock shapes."""
-    checkpoint.fetch_weights()
     states: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    for name, entry in checkpoint.entries.items():
-        if match := _GATE_TENSOR.fullmatch(name):
-            with safe_open(entry.file, "pt") as file:
-                # Granite's stock router weight has a longer name on disk.
-                states[int(match[1])][match[2].removeprefix("layer.")] = file.get_tensor(name)
+    matches = {name: match for name in checkpoint.entries if (match := _GATE_TENSOR.fullmatch(name))}
+    for name, tensor in checkpoint.read_stored(matches).items():
+        layer, key = matches[name].groups()
+        # Granite's stock router weight has a longer name on disk.
+        states[int(layer)][key.removeprefix("layer.")] = tensor
     return states
 
 

@@ -2,13 +2,11 @@
 
 import heapq
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import TemplateError
-
-from quadroute.runtime.errors import InputError
+from quadroute.pretrained.conversations import encode_conversation
 from quadroute.text.documents import Document
 
 WINDOW = 512
@@ -16,7 +14,8 @@ SUPPLEMENT = -1  # the source of a window that comes from no document
 WINDOWS_PER_CONVERSATION = 4
 # More than a token of any usual text holds, so a passage of this many characters a token fills its window.
 _CHARACTERS_PER_TOKEN = 8
-_MARK = "\ue000"
+# Conversations with short answers may cost this many tokens for each one of a judged budget, and no more.
+_MOST_TOKENS_PER_SCORED = 4
 
 
 @dataclass(frozen=True)
@@ -28,34 +27,56 @@ class Window:
     source: int
 
 
+def total_tokens(windows: Iterable[Window]) -> int:
+    return sum(len(window.ids) for window in windows)
+
+
 def window_length(config: Any, tokens: int) -> int:
     """The usual window, or less for a model with a short context or a budget of few tokens."""
     return min(WINDOW, getattr(config, "max_position_embeddings", WINDOW), max(tokens // 8, 16))
 
 
 def draw(
-    documents: Iterable[Document], tokenizer: Any, config: Any, *, budgets: Sequence[int], seed: int
+    documents: Iterable[Document],
+    tokenizer: Any,
+    config: Any,
+    *,
+    budgets: Sequence[int] = (),
+    judged: Sequence[int] = (),
+    seed: int,
 ) -> list[list[Window]]:
-    """One set of windows for each budget of tokens. No passage or conversation feeds two sets.
+    """One set of windows for each of `budgets`, then of `judged`. No passage or conversation feeds two sets.
 
-    Text that cannot fill the budgets is shared out in their proportions.
+    `budgets` count every token, and `judged` those that are scored. Text that cannot fill them all is shared
+    out in their proportions.
     """
-    length = window_length(config, max(budgets))
+    wanted = [*budgets, *judged]
+    worths = [_length] * len(budgets) + [_evidence] * len(judged)
+    length = window_length(config, max(wanted))
     longest = min(length * WINDOWS_PER_CONVERSATION, getattr(config, "max_position_embeddings", length))
     # Twice what is needed, because some conversations have no answer within their first `longest` tokens.
-    passages = _reservoir(_passages(documents, length), 2 * sum(budgets), length, seed)
-    shares: list[list[list[Window]]] = [[] for _ in budgets]
-    filled = [0.0] * len(budgets)
+    passages = _reservoir(_passages(documents, length), 2 * sum(wanted), length, seed)
+    shares: list[list[list[Window]]] = [[] for _ in wanted]
+    filled = [0.0] * len(wanted)
     for source, passage in enumerate(passages):
         if passage.messages is None:
             windows = _plain_windows(passage.text, tokenizer, length, source)
         else:
-            windows = [_conversation(passage.messages, tokenizer, longest, source)]
+            windows = [Window(*encode_conversation(passage.messages, tokenizer, longest), source)]
         if windows := [window for window in windows if any(window.scored)]:
             emptiest = filled.index(min(filled))
             shares[emptiest].append(windows)
-            filled[emptiest] += len(windows[0].ids) / budgets[emptiest]
-    return [_take(share, budget) for share, budget in zip(shares, budgets, strict=True)]
+            filled[emptiest] += worths[emptiest](windows[0]) / wanted[emptiest]
+    return list(map(_take, shares, wanted, worths))
+
+
+def _length(window: Window) -> int:
+    return len(window.ids)
+
+
+def _evidence(window: Window) -> int:
+    """The scored tokens and the first, which makes plain text count in full."""
+    return max(1 + sum(window.scored), len(window.ids) // _MOST_TOKENS_PER_SCORED)
 
 
 def _passages(documents: Iterable[Document], length: int) -> Iterator[Document]:
@@ -83,7 +104,7 @@ def _reservoir(passages: Iterable[Document], tokens: int, length: int, seed: int
     return [passage for *_, passage in sorted(heap, reverse=True)]
 
 
-def _take(sources: list[list[Window]], budget: int) -> list[Window]:
+def _take(sources: list[list[Window]], budget: int, worth: Callable[[Window], int]) -> list[Window]:
     """Every source's first window comes before any second one, which spreads the budget widely."""
     ranked = sorted((depth, w.source, w) for windows in sources for depth, w in enumerate(windows))
     taken = []
@@ -91,7 +112,7 @@ def _take(sources: list[list[Window]], budget: int) -> list[Window]:
         if budget <= 0:
             break
         taken.append(window)
-        budget -= len(window.ids)
+        budget -= worth(window)
     return taken
 
 
@@ -106,47 +127,3 @@ def _plain_windows(text: str, tokenizer: Any, length: int, source: int) -> list[
     step = length - len(first)
     runs = [first + ids[start : start + step] for start in range(0, len(ids), step)]
     return [Window(run, [False] + [True] * (len(run) - 1), source) for run in runs]
-
-
-def _conversation(messages: list[dict[str, str]], tokenizer: Any, longest: int, source: int) -> Window:
-    """Score what the assistant says, and the token that ends each of its turns."""
-    text = render(messages, tokenizer)
-    visible = text[: longest * _CHARACTERS_PER_TOKEN * 2]
-    encoded = tokenizer(visible, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    offsets = encoded["offset_mapping"][:longest]
-    scored = [False] * len(offsets)
-    for start, stop in _assistant_spans(messages, text, tokenizer):
-        if start >= len(visible):
-            break
-        for position, (first, last) in enumerate(offsets):
-            scored[position] |= position > 0 and last > start and first <= stop
-    return Window(encoded["input_ids"][:longest], scored, source)
-
-
-def _assistant_spans(messages: list[dict[str, str]], text: str, tokenizer: Any) -> Iterator[tuple[int, int]]:
-    """Few templates mark the assistant's turns, so see what changes when a turn's content does."""
-    for turn, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        marked = render([*messages[:turn], {**message, "content": _MARK}, *messages[turn + 1 :]], tokenizer)
-        start = _first_difference(text, marked)
-        yield start, len(text) - _first_difference(text[start:][::-1], marked[start:][::-1])
-
-
-def _first_difference(first: str, second: str) -> int:
-    return next(
-        (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b),
-        min(len(first), len(second)),
-    )
-
-
-def render(messages: list[dict[str, str]], tokenizer: Any) -> str:
-    if not tokenizer.chat_template:
-        raise InputError('the text has "messages" rows, and the model has no chat template; use "text" rows')
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
-    except TemplateError as error:
-        start = messages[0]["content"][:40]
-        raise InputError(
-            f"the chat template refuses the conversation that opens {start!r}: {error}"
-        ) from error

@@ -1,6 +1,5 @@
 """A folder beside the output that keeps finished steps, so that an interrupted run can resume."""
 
-import errno
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -9,30 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from quadroute.runtime import processes
-from quadroute.runtime.errors import InputError
-from quadroute.runtime.output import atomic_file
+from quadroute.runtime.errors import InputError, advice_on_stop
+from quadroute.runtime.output import claimed, holds_anything, remove_temporary_files, write_text
+from quadroute.runtime.tensor_files import save_tensors
 
 FORMAT = 1
 Tensors = dict[str, Tensor]
-
-
-def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
-    """Write a safetensors file, whole or not at all."""
-    with atomic_file(path) as partial:
-        # safetensors makes its files private, and a checkpoint should follow the user's umask.
-        partial.touch()
-        mode = partial.stat().st_mode
-        try:
-            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(errno.EIO, str(error), str(path)) from error
-        partial.chmod(mode)
 
 
 def folder_for(out: Path) -> Path:
@@ -75,36 +60,27 @@ def open_workspace(out: Path, job: Mapping[str, Any], device: torch.device) -> I
     """Start or resume the work for `job`. The folder is removed once the block has finished."""
     folder = folder_for(out)
     with ExitStack() as locks:
-        refusal = _claim(folder, {"format": FORMAT, **job}, locks) if processes.leads() else None
-        if refusal := processes.gathered(refusal)[0]:
-            raise InputError(refusal)
-        try:
+        processes.from_leader(lambda: _claim(folder, {"format": FORMAT, **job}, locks))
+        with advice_on_stop(f"the same command resumes from {folder}"):
             yield Workspace(folder, device)
-        except KeyboardInterrupt as error:
-            error.add_note(f"the same command resumes from {folder}")
-            raise
         processes.wait_for_all()
     if processes.leads():
         shutil.rmtree(folder)
 
 
-def _claim(folder: Path, job: dict[str, Any], locks: ExitStack) -> str | None:
-    """Take the folder, or say why not."""
+def _claim(folder: Path, job: dict[str, Any], locks: ExitStack) -> None:
     record = folder / "job.json"
-    if folder.exists() and not record.exists() and {path.name for path in folder.iterdir()} - {"lock"}:
-        return f"{folder} is in the way, and is not an unfinished run; move it or choose another --out"
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        locks.enter_context(FileLock(folder / "lock", timeout=0))
-    except Timeout:
-        return f"another run is working in {folder}"
+    if holds_anything(folder) and not record.exists():
+        raise InputError(
+            f"{folder} is in the way, and is not an unfinished run; move it or choose another --out"
+        )
+    locks.enter_context(claimed(folder, "shrink"))
     if not record.exists():
-        with atomic_file(record) as partial:
-            partial.write_text(json.dumps(job))
-    earlier, job = json.loads(record.read_text()), json.loads(json.dumps(job))
+        write_text(record, json.dumps(job))
+    earlier, job = json.loads(record.read_bytes()), json.loads(json.dumps(job))
     if changed := [key for key in job if earlier.get(key) != job[key]]:
-        return (
+        raise InputError(
             f"{folder} holds an unfinished run that differs in {', '.join(changed)}; "
             "repeat that run's command, remove the folder, or choose another --out"
         )
-    return None
+    remove_temporary_files(folder)

@@ -15,8 +15,10 @@ from quadroute.pretrained.checkpoint import Checkpoint, layer_of
 from quadroute.pretrained.families import FAMILIES, Family
 from quadroute.pretrained.mixture import Mixture
 from quadroute.pretrained.storage import COMPANIONS, INDEX, TEMPLATES
-from quadroute.pretrained.workspace import Tensors, save_tensors
+from quadroute.pretrained.workspace import Tensors
+from quadroute.runtime.output import write_text
 from quadroute.runtime.progress import track
+from quadroute.runtime.tensor_files import save_tensors
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
@@ -106,4 +108,4 @@ def _copy_companions(source: Path, folder: Path) -> None:
 
 
 def _write_json(content: object, path: Path) -> None:
-    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=2, sort_keys=True) + "\n")

@@ -1,4 +1,4 @@
-"""The results of `compare` and `train`: the verdict, the tables and the page."""
+"""The results of `compare` and `train`: the tables and the page."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,11 @@ from typing import Any
 from quadroute.experiments.run import Run
 from quadroute.experiments.summary import Entry, best_entries
 from quadroute.report import training_pictures as pictures
+from quadroute.report.latin_grid import latin_grid
 from quadroute.report.page import Page, Section
 from quadroute.report.table import Table, cell, print_table
-from quadroute.runtime.progress import printable
+from quadroute.report.verdict import verdict
+from quadroute.runtime.printable import printable
 
 # Heading: the field of `Run`, and its format.
 Columns = Mapping[str, tuple[str, str]]
@@ -45,6 +47,7 @@ _REFIT: Columns = {
     "matvecs": ("refit_matvecs", ",.0f"),
     "residual": ("refit_residual", ".0e"),
 }
+_MOST_RACES = 2
 
 
 def print_comparison(runs: Sequence[Run], folder: Path) -> None:
@@ -54,7 +57,9 @@ def print_comparison(runs: Sequence[Run], folder: Path) -> None:
     print("", *map(printable, [*verdict(entries), f"Report: {folder / 'report.html'}"]), sep="\n")
 
 
-def figure_table(entries: Sequence[Entry], columns: Columns, caption: str = "") -> Table:
+def figure_table(
+    entries: Sequence[Entry], columns: Columns, caption: str = "", *, intervals: bool = True
+) -> Table:
     """Means over seeds, with intervals for perplexity. Empty columns are left out."""
     shown = {
         heading: column
@@ -63,53 +68,11 @@ def figure_table(entries: Sequence[Entry], columns: Columns, caption: str = "") 
     }
 
     def text(entry: Entry, figure: str, style: str) -> str:
-        judged = figure in ("valid_perplexity", "test_perplexity")
+        judged = intervals and figure in ("valid_perplexity", "test_perplexity")
         return format(entry.estimate(figure), style) if judged else cell(entry.mean(figure), style)
 
     rows = [[entry.router, *(text(entry, *column) for column in shown.values())] for entry in entries]
     return Table(["router", *shown], rows, caption)
-
-
-def verdict(entries: Sequence[Entry]) -> list[str]:
-    """What the figures say, in a few sentences."""
-    finished = [entry for entry in entries if math.isfinite(entry.rank())]
-    routed = [entry for entry in finished if entry.mean("active_experts")]
-    sentences = [_quality(finished)] if finished else []
-    if routed:
-        sentences.append(_balance(routed))
-    sentences += [f"{entry.router} diverged; try a lower --lr." for entry in entries if entry not in finished]
-    return sentences
-
-
-def _quality(entries: Sequence[Entry]) -> str:
-    split = "test" if math.isfinite(entries[0].mean("test_perplexity")) else "valid"
-    figure, name = f"{split}_perplexity", "test" if split == "test" else "validation"
-    best, *others = sorted(entries, key=lambda entry: entry.rank(figure))
-    if not others:
-        return f"{best.router} reached a {name} perplexity of {best.mean(figure):.2f}."
-    change = best.change_from(others[0], figure)
-    if change.margin is None:
-        doubt = "That is one seed; --seeds 3 gives intervals."
-    else:
-        doubt = (
-            f"That is {'within' if abs(change.mean) <= change.margin else 'beyond'} the noise between seeds."
-        )
-    return (
-        f"{best.router} has the lowest {name} perplexity, {best.mean(figure):.2f}: "
-        f"{change:+.1%} against {others[0].router}, the next best. {doubt}"
-    )
-
-
-def _balance(entries: Sequence[Entry]) -> str:
-    even, *others = sorted(entries, key=lambda entry: entry.rank("load_cv"))
-    load = f"{even.router} has {'the most even load, ' * bool(others)}a load CV of {even.mean('load_cv'):.3f}"
-    rival = f", against {others[0].mean('load_cv'):.3f} for {others[0].router}" if others else ""
-    drops = [
-        f"{entry.router} dropped {entry.mean('dropped_fraction'):.2%} of its tokens."
-        for entry in entries
-        if entry.mean("dropped_fraction")
-    ]
-    return " ".join([f"{load}{rival}.", *(drops or ["No token was dropped."])])
 
 
 def comparison_page(header: Mapping[str, Any], runs: Sequence[Run]) -> Page:
@@ -117,11 +80,13 @@ def comparison_page(header: Mapping[str, Any], runs: Sequence[Run]) -> Page:
     entries, settings = best_entries(runs), header["settings"]
     routed = [entry for entry in entries if entry.runs[0].curves["load"][0]]
     refitted = [entry for entry in entries if entry.runs[0].refit_race]
-    sections = [_results(header, entries), _training(entries, runs)]
-    sections += [_load(routed)] if routed else []
+    sections = [_results(header, entries), _training(entries)]
+    sections += [_load(routed, [entry for entry in entries if entry not in routed])] if routed else []
     sections += [_refit(refitted, settings["refit"])] if refitted else []
     if any(entry.router.startswith("latin") for entry in entries):
-        sections.append(_grid(settings["experts"]))
+        sections.append(Section("The Latin grid", [latin_grid(settings["experts"])]))
+    if len(runs) > len(entries):
+        sections.append(_every_run(runs))
     return Page(
         f"Routers for {settings['experts']} experts, top-{settings['top_k']}", verdict(entries), sections
     )
@@ -146,7 +111,7 @@ def _results(header: Mapping[str, Any], entries: Sequence[Entry]) -> Section:
     return Section("Results", [figure_table(entries, _HEADLINE, caption), setup])
 
 
-def _training(entries: Sequence[Entry], runs: Sequence[Run]) -> Section:
+def _training(entries: Sequence[Entry]) -> Section:
     steps = entries[0].runs[0].curves["step"]
     marks = sorted({max(0, len(steps) * tenths // 10 - 1) for tenths in (2, 4, 6, 8, 10)})
     losses = Table(
@@ -161,21 +126,13 @@ def _training(entries: Sequence[Entry], runs: Sequence[Run]) -> Section:
         ],
         "Training loss, without the auxiliary loss, averaged over the steps just before.",
     )
-    blocks: list[Any] = [pictures.loss_curves(entries), pictures.loss_differences(entries), losses]
-    if len(runs) > len(entries):
-        rows = [
-            [run.router, f"{run.learning_rate:g}", str(run.seed), cell(run.valid_perplexity, ".2f")]
-            for run in runs
-        ]
-        blocks.append(
-            Table(["router", "learning rate", "seed", "valid perplexity"], sorted(rows), "Every run.")
-        )
-    return Section("Training", blocks)
+    differences = [pictures.loss_differences(entries)] if len(entries) > 1 else []
+    return Section("Training", [pictures.loss_curves(entries), *differences, losses])
 
 
-def _load(entries: Sequence[Entry]) -> Section:
+def _load(entries: Sequence[Entry], dense: Sequence[Entry]) -> Section:
     caption = "FLOPs are for one token and layer; times are one layer's forward pass on a training batch."
-    overview = [pictures.quality_against_balance(entries), pictures.balance_curves(entries)]
+    overview = [pictures.quality_against_balance(entries, dense), pictures.balance_curves(entries)]
     return Section(
         "Load", [*overview, *map(pictures.load_by_expert, entries), figure_table(entries, _ROUTING, caption)]
     )
@@ -186,11 +143,25 @@ def _refit(entries: Sequence[Entry], method: str) -> Section:
         f"Each learned router was fitted again by {method}, with all weights frozen. Calibration text "
         "decided which layers kept their fit; the validation text, shown here, chose nothing."
     )
-    race = pictures.objective_against_matvecs(
-        entries[0].runs[0].refit_race, f"The refit of {entries[0].router}'s last layer"
-    )
-    return Section("Refit", [figure_table(entries, _REFIT, caption), race])
+    races = [
+        pictures.objective_against_matvecs(
+            entry.runs[0].refit_race, f"The refit of {entry.router}'s last layer"
+        )
+        for entry in entries[:_MOST_RACES]
+    ]
+    return Section("Refit", [figure_table(entries, _REFIT, caption, intervals=False), *races])
 
 
-def _grid(experts: int) -> Section:
-    return Section("The Latin grid", [pictures.latin_grid(experts)])
+def _every_run(runs: Sequence[Run]) -> Section:
+    rows = [
+        [
+            run.router,
+            f"{run.learning_rate:g}",
+            str(run.seed),
+            cell(run.valid_perplexity, ".2f"),
+            cell(run.load_cv, ".3f"),
+        ]
+        for run in sorted(runs, key=lambda run: (run.router, run.learning_rate, run.seed))
+    ]
+    columns = ["router", "learning rate", "seed", "valid perplexity", "load CV"]
+    return Section("Every run", [Table(columns, rows, "Above, each router is shown at its best rate.")])

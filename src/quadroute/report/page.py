@@ -10,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from quadroute import __version__
 from quadroute.report.picture import Picture
 from quadroute.report.table import Table
-from quadroute.runtime.output import atomic_file
-from quadroute.runtime.progress import printable
+from quadroute.runtime.output import write_text
+from quadroute.runtime.printable import printable
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,4 @@ def write_page(path: Path, page: Page) -> None:
         lstrip_blocks=True,
     )
     templates.filters["base64"] = lambda text: b64encode(text.encode(errors="replace")).decode()
-    html = templates.get_template("page.html").render(page=page, version=__version__)
-    with atomic_file(path) as partial:
-        partial.write_text(html, encoding="utf-8")
+    write_text(path, templates.get_template("page.html").render(page=page, version=__version__))

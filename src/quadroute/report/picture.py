@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from io import StringIO
+from math import log10
 from typing import Any
 
 from matplotlib import rc_context
@@ -23,8 +24,10 @@ COLOURS = (
     "#888888",
 )
 
+_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": f"cycler(color={[colour[1:] for colour in COLOURS]})",
+    "axes.formatter.useoffset": False,
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
@@ -64,5 +67,9 @@ def _label_log_axes(axes: Axes) -> None:
     for axis, scale in ((axes.xaxis, axes.get_xscale()), (axes.yaxis, axes.get_yscale())):
         if scale == "log":
             low, high = sorted(axis.get_view_interval())
-            axis.set_major_formatter("{x:g}")
+            axis.set_major_formatter("{x:g}" if 1e-3 < low < high < 1e5 else _power_of_ten)
             axis.set_minor_formatter("{x:g}" if high < 5 * low else "")
+
+
+def _power_of_ten(value: float, _: float) -> str:
+    return "10" + str(round(log10(value))).translate(_SUPERSCRIPTS)

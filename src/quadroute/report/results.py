@@ -10,7 +10,7 @@ from typing import Any
 
 from quadroute import __version__
 from quadroute.runtime.errors import InputError
-from quadroute.runtime.output import atomic_file
+from quadroute.runtime.output import write_text
 
 FORMAT = 1
 
@@ -33,8 +33,7 @@ def plain(value: Any) -> Any:
 def write_results(path: Path, command: str, results: Any) -> None:
     """Write a mapping or a dataclass atomically, after the keys `format`, `command` and `quadroute`."""
     content = {"format": FORMAT, "command": command, "quadroute": __version__, **plain(results)}
-    with atomic_file(path) as partial:
-        partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
 def read_results(path: Path, command: str) -> dict[str, Any]:

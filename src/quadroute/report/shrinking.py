@@ -8,12 +8,13 @@ from typing import Any
 from matplotlib.axes import Axes
 
 from quadroute.pretrained.shrinking import Outcome
-from quadroute.pretrained.sizes import GIB, Needs, Size
+from quadroute.pretrained.sizes import Needs, Size
 from quadroute.report.evaluation import describe_quality, quality_table
 from quadroute.report.inspection import numbers
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import Picture, picture
 from quadroute.report.table import Table, cell
+from quadroute.runtime.device import GIB
 
 _STAGES = {
     "selection": "choose experts, set top-k",
@@ -90,6 +91,11 @@ def notes(result: Shrunk) -> list[str]:
         found.append(
             f"The text gave only {result.tokens['calibration']:,} of the {result.settings['tokens']:,} "
             "calibration tokens asked for; more text gives a better model."
+        )
+    if len(result.outcome.stages) > 1 and not any(stage.kept for stage in result.outcome.stages[1:]):
+        found.append(
+            "No repair helped, so experts were only removed or left out. Repairs need tens of thousands of "
+            "calibration tokens: give more text, or leave out --text to sample it from the model."
         )
     if unreached := sum(len(layer.unreached) for layer in result.outcome.layers):
         found.append(

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from quadroute.runtime.progress import printable
+from quadroute.runtime.printable import printable
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from quadroute.experiments.summary import Entry
-from quadroute.latin.squares import latin_squares, square_count
 from quadroute.report.picture import COLOURS, Picture, picture
-from quadroute.runtime.progress import printable
+from quadroute.runtime.printable import printable
 
 _COLOUR_ORDER = (
     "latin",
@@ -24,8 +22,8 @@ _COLOUR_ORDER = (
     "top-k",
     "hash-balanced",
 )
-_LARGEST_GRID = 16
 _LABEL_CHARACTERS = 28
+_LEGEND_CHARACTERS = 70
 
 
 def style(router: str) -> dict[str, str]:
@@ -36,11 +34,19 @@ def style(router: str) -> dict[str, str]:
     return {"color": COLOURS[zlib.crc32(label.encode()) % len(COLOURS)], "label": label, "linestyle": "--"}
 
 
+def _legend(axes: Axes) -> None:
+    """Above the axes, in as many columns as the longest label leaves room for."""
+    labels = axes.get_legend_handles_labels()[1]
+    columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels), default=0) + 5))
+    axes.figure.legend(loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1.4)
+
+
 def _curves(axes: Axes, entries: Sequence[Entry], values: Sequence[np.ndarray], label: str) -> None:
     for entry, curve in zip(entries, values, strict=True):
         axes.plot(entry.curve("step"), curve, **style(entry.router))  # type: ignore[arg-type]
     axes.set(xlabel="step", ylabel=label)
-    axes.figure.legend(loc="outside upper center", ncols=3)
+    axes.locator_params(axis="x", integer=True)
+    _legend(axes)
 
 
 def loss_curves(entries: Sequence[Entry]) -> Picture:
@@ -75,10 +81,17 @@ def plot_quality_against_balance(axes: Axes, entries: Sequence[Entry], split: st
     axes.set_xlim(left=0)
 
 
-def quality_against_balance(entries: Sequence[Entry]) -> Picture:
+def quality_against_balance(entries: Sequence[Entry], dense: Sequence[Entry]) -> Picture:
     def draw(axes: Axes) -> None:
+        for entry in dense:
+            axes.axhline(
+                entry.mean("valid_perplexity"),
+                color="black",
+                linestyle=":",
+                label=style(entry.router)["label"],
+            )
         plot_quality_against_balance(axes, entries)
-        axes.figure.legend(loc="outside upper center", ncols=3)
+        _legend(axes)
 
     return picture("Quality against balance: the lower left corner is best.", draw)
 
@@ -110,33 +123,7 @@ def objective_against_matvecs(traces: Mapping[str, Mapping[str, Sequence[float]]
             axes.loglog(
                 trace["matvecs"], trace["gaps"], marker="" if index else "o", markersize=3, label=name
             )
-        axes.set(xlabel="matvecs for each problem", ylabel="share of the excess objective left")
-        axes.figure.legend(loc="outside upper center", ncols=2)
+        axes.set(xlabel="matvecs for each problem", ylabel="share of excess objective left")
+        _legend(axes)
 
     return picture(f"{subject}: objective against matvecs, each rival at its best step size.", draw)
-
-
-def latin_grid(experts: int) -> Picture:
-    """The first two squares, overlaid. Of a large grid only a corner is drawn."""
-    squares = latin_squares(experts, min(2, square_count(experts)))
-    corner = squares[:, :_LARGEST_GRID, :_LARGEST_GRID]
-    side = corner.shape[1]
-
-    def draw(axes: Axes) -> None:
-        axes.imshow(corner[0], cmap="turbo", alpha=0.4, vmin=0, vmax=experts - 1, interpolation="none")
-        for row, column in np.ndindex(side, side):
-            label = ("," if side <= 10 else "\n").join(map(str, corner[:, row, column]))
-            axes.text(
-                column, row, label, ha="center", va="center", fontsize=min(9, 90 / side), linespacing=0.9
-            )
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set(xlabel="column", ylabel="row")
-
-    pairs = " Each ordered pair of experts fills exactly one cell." if len(corner) > 1 else ""
-    caption = (
-        f"{'A corner of the' if side < experts else 'The'} Latin grid of order {experts}. A cell names one "
-        f"candidate expert from each square, and every row and column holds each expert once.{pairs} A token "
-        "belongs to a cell whose candidates differ, and its router chooses among them."
-    )
-    return picture(caption, draw, size=(4.4, 4.4))

@@ -1,6 +1,8 @@
 """The error for input that a user can put right."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -14,7 +16,24 @@ def check_range(name: str, value: float, low: float, high: float = float("inf"))
         raise InputError(f"{name} must be {bounds}, got {value}")
 
 
+def check_count(name: str, value: int, low: int, high: float = float("inf")) -> None:
+    """Refuse all but a whole number in [low, high]."""
+    if not isinstance(value, Integral):
+        raise InputError(f"{name} must be a whole number, got {value!r}")
+    check_range(name, value, low, high)
+
+
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:
     """Refuse a value that is not one of `choices`."""
     if value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+@contextmanager
+def advice_on_stop(advice: str) -> Iterator[None]:
+    """Attach `advice` to Ctrl-C or a failed write; the command line prints it on the same line."""
+    try:
+        yield
+    except (KeyboardInterrupt, OSError) as stop:
+        stop.add_note(advice)
+        raise

@@ -1,10 +1,10 @@
 """Share a job among the processes that torchrun started. With one process, all of this does nothing."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -27,6 +27,9 @@ def joined(device: torch.device) -> Iterator[None]:
             distributed.init_process_group(backend, timeout=_PATIENCE)
         try:
             yield
+            if opens:
+                # A gloo thread that still holds a tensor when Python exits would abort the process.
+                distributed.barrier()
         finally:
             if opens:
                 distributed.destroy_process_group()
@@ -69,6 +72,20 @@ def gathered(item: T) -> list[T]:
     if world_size() > 1:
         distributed.all_gather_object(items, item)
     return items
+
+
+def from_leader(decide: Callable[[], T]) -> T:
+    """Call `decide` in the first process alone. Every process gets its answer, or its refusal."""
+    answer: Any = None
+    if leads():
+        try:
+            answer = decide()
+        except InputError as refusal:
+            answer = refusal
+    answer = gathered(answer)[0]
+    if isinstance(answer, InputError):
+        raise answer
+    return answer
 
 
 def wait_for_all() -> None:

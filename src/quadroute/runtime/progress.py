@@ -1,6 +1,5 @@
 """Progress bars, on standard error and only when that is a terminal."""
 
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -8,16 +7,10 @@ from typing import TypeVar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from quadroute.runtime.printable import printable
+from quadroute.runtime.processes import leads
+
 T = TypeVar("T")
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that a user's text cannot drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
 
 
 def track(items: Iterable[T], description: str, *, total: int | None = None) -> Iterator[T]:
@@ -29,12 +22,12 @@ def track(items: Iterable[T], description: str, *, total: int | None = None) -> 
         TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
-        disable=not (sys.stderr.isatty() and _leads()),
+        disable=not (sys.stderr.isatty() and leads()),
     ) as bar:
         yield from bar.track(items, total=total, description=printable(description))
 
 
 def announce(message: str) -> None:
     """Print one plain line of progress, which also suits a log file."""
-    if _leads():
+    if leads():
         print(printable(message), file=sys.stderr, flush=True)

@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -56,7 +55,6 @@ def load_corpus(
     steps: int,
 ) -> Corpus:
     """Tokenize `text`, or the built-in text. Of a text far larger than `steps` can use, take a sample."""
-
     documents = read_documents(text) if text else builtin_documents()
     characters = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * steps * batch * context)
     test_text = _held_out_text(test) if test else []
@@ -90,18 +88,3 @@ def _set_aside(windows: Tensor, batch: int) -> tuple[Tensor, Tensor]:
     aside = torch.zeros(len(windows), dtype=torch.bool)
     aside[torch.arange(count) * len(windows) // count] = True
     return windows[~aside], windows[aside]
-
-
-class Batches:
-    """The windows in a new order each epoch. A batch depends on its step alone, so a run can resume."""
-
-    def __init__(self, windows: Tensor, size: int, *, seed: int) -> None:
-        self._windows, self._size, self._seed = windows, size, seed
-        self._epoch, self._order = -1, torch.empty(0)
-
-    def __getitem__(self, step: int) -> Tensor:
-        epoch, index = divmod(step, len(self._windows) // self._size)
-        if epoch != self._epoch:
-            order = np.random.default_rng([self._seed, epoch]).permutation(len(self._windows))
-            self._epoch, self._order = epoch, torch.from_numpy(order).to(self._windows.device)
-        return self._windows[self._order[index * self._size : (index + 1) * self._size]].long()

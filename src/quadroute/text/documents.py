@@ -28,13 +28,17 @@ class Document:
     messages: list[dict[str, str]] | None = None
 
 
-def find_files(paths: Paths) -> list[Path]:
-    """The files named, and the text files under the folders named, in a fixed order."""
+def find_files(paths: Paths | None) -> list[Path]:
+    """The files named, and the text files under the folders named, in a fixed order. Only None gives none."""
+    if paths is None:
+        return []
     files = []
     for path in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         files += _text_files_under(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError("the list of text files is empty")
     return files
 
 
@@ -49,7 +53,7 @@ def read_documents(paths: Paths) -> Iterator[Document]:
                 found = found or not document.text.isspace()
                 yield document
     if not found:
-        raise InputError(f"{', '.join(map(str, files[:3])) or 'no files given'}: there is no text to read")
+        raise InputError(f"{', '.join(map(str, files[:3]))}: there is no text to read")
 
 
 def _text_files_under(folder: Path) -> list[Path]:

@@ -1,0 +1,28 @@
+import inspect
+import re
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+
+import quadroute as qr
+
+DOCS = Path(__file__).parents[1] / "docs"
+REFERENCE = (DOCS / "reference.md").read_text()
+CALLS = dict(re.findall(r"^\| `([\w.]+)(\(.*?\))` \|", REFERENCE, re.MULTILINE))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_signature_in_the_reference_is_the_real_one(name):
+    parameters = inspect.signature(attrgetter(name)(qr)).parameters.values()
+    assert CALLS[name] == str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+
+
+def test_every_public_function_has_its_signature_there():
+    assert {name for name in qr.__all__ if inspect.isfunction(getattr(qr, name))} <= CALLS.keys()
+
+
+def test_its_links_lead_to_headings():
+    for page, anchor in re.findall(r"\]\(([\w-]+\.md)#([\w-]+)\)", REFERENCE):
+        headings = re.findall(r"^#+ (.*)", (DOCS / page).read_text().lower(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
