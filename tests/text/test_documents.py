@@ -50,8 +50,9 @@ def test_blank_lines_between_rows_are_skipped(read):
 
 def test_chat_rows_keep_their_messages(read):
     in_parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
-    rows = "\n".join(json.dumps({"messages": messages}) for messages in (CHAT, in_parts))
-    assert read("a.jsonl", rows) == [Document("user: hi\nassistant: hello\n", CHAT)] * 2
+    capitalised = [{**turn, "role": turn["role"].title()} for turn in CHAT]
+    rows = "\n".join(json.dumps({"messages": messages}) for messages in (CHAT, in_parts, capitalised))
+    assert read("a.jsonl", rows) == [Document("user: hi\nassistant: hello\n", CHAT)] * 3
 
 
 @pytest.mark.parametrize(

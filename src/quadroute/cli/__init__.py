@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from quadroute import __version__
+from quadroute.cli.interrupts import insisting_on_interrupts
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.printable import printable
 
@@ -59,7 +60,8 @@ def _interruptible(command: Callable[..., None]) -> Callable[..., int | None]:
     @wraps(command)
     def run(**options: Any) -> int | None:
         try:
-            command(**options)
+            with insisting_on_interrupts():
+                command(**options)
         except KeyboardInterrupt as error:
             return _fail("interrupted", INTERRUPTED, error)
         return None

@@ -20,12 +20,12 @@ Columns = Mapping[str, tuple[str, str]]
 _HEADLINE: Columns = {
     "valid perplexity": ("valid_perplexity", ".2f"),
     "test perplexity": ("test_perplexity", ".2f"),
-    "after refit": ("refit_perplexity", ".2f"),
     "dropped tokens": ("dropped_fraction", ".1%"),
     "load CV": ("load_cv", ".3f"),
     "max violation": ("max_violation", ".3f"),
     "padding share": ("padding_share", ".1%"),
     "step ms": ("step_ms", ".1f"),
+    "after refit": ("refit_perplexity", ".2f"),
 }
 _ROUTING: Columns = {
     "active experts": ("active_experts", ".2f"),
@@ -106,7 +106,8 @@ def _results(header: Mapping[str, Any], entries: Sequence[Entry]) -> Section:
     caption = (
         f"{'One seed' if seeds == 1 else f'Means of {seeds} seeds, with 95% intervals'}. Load figures are "
         "taken for each training batch and layer, then averaged. Load CV is the standard deviation of the "
-        "experts' loads over their mean; max violation is (largest load - mean) / mean."
+        "experts' loads over their mean; max violation is (largest load - mean) / mean. "
+        "After refit is the validation perplexity once a learned router has been fitted again."
     )
     return Section("Results", [figure_table(entries, _HEADLINE, caption), setup])
 

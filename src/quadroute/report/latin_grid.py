@@ -17,7 +17,7 @@ def latin_grid(experts: int) -> Picture:
 
     def draw(axes: Axes) -> None:
         colours = np.ma.masked_array(corner[0], unused)
-        axes.imshow(colours, cmap="turbo", alpha=0.4, vmin=-1, vmax=experts, interpolation="none")
+        axes.imshow(colours, cmap="turbo", alpha=0.4, vmin=-1, vmax=corner[0].max() + 1, interpolation="none")
         for row, column in np.ndindex(side, side):
             axes.text(
                 column,

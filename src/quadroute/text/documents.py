@@ -127,7 +127,7 @@ def _document(row: Any) -> Document:
 def _message(message: Any) -> dict[str, str]:
     match message:
         case {"role": str(role), "content": str() | None as content}:
-            return {"role": role, "content": content or ""}
+            return {"role": role.lower(), "content": content or ""}
         case {"role": str(role), "content": list(parts)} if all(isinstance(part, dict) for part in parts):
-            return {"role": role, "content": "".join(str(part.get("text", "")) for part in parts)}
+            return _message({"role": role, "content": "".join(str(part.get("text", "")) for part in parts)})
     raise ValueError('each message needs a "role" and a "content" of text')
