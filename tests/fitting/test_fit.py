@@ -10,6 +10,7 @@ from quadroute.fitting import load_fitted
 from quadroute.fitting.probe import Probe
 from quadroute.fitting.routers import ColumnRouter, GroupRouter
 from quadroute.routers.presets import ROUTERS
+from quadroute.testing import check_router
 
 EXPERTS, DIM = 4, 8
 METHODS = ["columns", "groups"]
@@ -76,16 +77,43 @@ def test_the_identity_mixing_routes_as_the_base_does_whatever_its_bias(name, top
     torch.testing.assert_close(fitted(x, token_ids=ids).dense(), base(x, token_ids=ids).dense())
 
 
-def test_a_gain_within_the_noise_is_not_kept():
+def test_a_gain_within_the_noise_moves_nothing():
     moe, batches = planted()
     noise = torch.tensor([1000.0, -1000.0]).repeat(128)
 
     def noisy(model, batch):
         return squared_error(model, batch) + noise * isinstance(model.router, ColumnRouter)
 
-    fit = qr.fit_router(moe, batches, noisy)
-    assert fit.layers[0].loss_after < fit.loss_before
-    assert not fit.kept
+    layer = qr.fit_router(moe, batches, noisy).layers[0]
+    assert not layer.moved and not layer.kept
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("count", [2, 6])
+def test_a_router_that_is_already_best_is_offered_no_change(method, count):
+    moe, batches = planted(shift=0, count=count)
+    batches = [(x, target + 0.1 * torch.randn_like(target)) for x, target in batches]
+    layer = qr.fit_router(moe, batches, squared_error, method=method).layers[0]
+    assert not layer.moved and layer.loss_after == layer.loss_before
+    torch.testing.assert_close(layer.router(batches[0][0]).dense(), moe.router(batches[0][0]).dense())
+
+
+def test_a_layer_that_is_only_too_loud_keeps_its_experts():
+    moe, batches = planted(shift=0)
+    batches = [(x, 0.6 * target) for x, target in batches]
+    before = moe(batches[0][0])[1]
+    assert qr.fit_router(moe, batches, squared_error, method="groups").kept
+    after = moe(batches[0][0])[1]
+    assert torch.equal(after.experts, before.experts)
+    torch.testing.assert_close(after.weights, 0.6 * before.weights, rtol=0.1, atol=0)
+
+
+def test_columns_do_not_calm_a_layer_with_experts_that_know_nothing():
+    moe, batches = planted(shift=0)
+    with torch.no_grad():
+        moe.experts.down[0] = 0
+        batches = [(x, 0.4 * moe(x)[0]) for x, _ in batches]
+    assert not qr.fit_router(moe, batches, squared_error, ridge=0.01).layers[0].moved
 
 
 def test_each_column_lies_on_the_simplex():
@@ -96,14 +124,18 @@ def test_each_column_lies_on_the_simplex():
 
 
 @pytest.mark.parametrize("max_active", [1, 2, 3])
-def test_groups_keep_to_their_limit_and_to_each_tokens_gate(max_active):
+def test_groups_keep_to_their_limit_and_within_each_tokens_gate(max_active):
     moe, batches = planted()
-    batches = [(x, 0.2 * target) for x, target in batches]
+    gates = [moe(x)[1].weights.detach().expand(-1, EXPERTS) / EXPERTS for x, _ in batches]
+    everyone = torch.arange(EXPERTS).expand(256, -1)
+    batches = [
+        (x, moe.experts(x, everyone, gate).detach()) for (x, _), gate in zip(batches, gates, strict=True)
+    ]
     before = moe(batches[0][0])[1]
     qr.fit_router(moe, batches, squared_error, method="groups", max_active=max_active)
     after = moe(batches[0][0])[1]
     assert (after.experts >= 0).sum(1).max() == max_active
-    torch.testing.assert_close(after.weights.sum(1), before.weights.sum(1))
+    assert (after.weights.sum(1) <= before.weights.sum(1) + 1e-6).all()
 
 
 def test_scores_equal_the_losses_and_slopes_of_each_expert_run_alone():
@@ -112,7 +144,7 @@ def test_scores_equal_the_losses_and_slopes_of_each_expert_run_alone():
     y, routing = moe(x)
     alone = torch.stack([moe.experts(x, torch.full((256, 1), e), routing.weights) for e in range(EXPERTS)], 1)
     losses = (alone - target[:, None]).square().sum(-1)
-    slopes = (2 * (y - target)[:, None] * (alone - y[:, None])).sum(-1)
+    slopes = (2 * (y - target)[:, None] * (nn.functional.pad(alone, (0, 0, 0, 1)) - y[:, None])).sum(-1)
     torch.testing.assert_close(probe.losses().by_expert.float(), losses, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(probe.slopes().by_expert.float(), slopes, rtol=1e-4, atol=1e-5)
 
@@ -160,6 +192,36 @@ def test_a_fitted_router_counts_its_own_load_and_lets_the_base_learn(method):
     assert routing.load.tolist() == [(routing.experts == expert).sum() for expert in range(EXPERTS)]
     routing.weights.square().sum().backward()
     assert next(base.parameters()).grad.abs().sum() > 0
+
+
+def crowding(method, base):
+    """A fit that sends nearly every token to the first experts."""
+    if method == "columns":
+        return ColumnRouter(base, 0.1 * torch.eye(EXPERTS) + 0.5 ** torch.arange(EXPERTS))
+    groups = EXPERTS**base.top_k
+    mixtures = (torch.arange(EXPERTS) < base.top_k).expand(groups, -1) / base.top_k
+    return GroupRouter.from_mixtures(base, torch.arange(groups), mixtures, base.top_k)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_fitted_latin_router_keeps_its_seats_in_training(method, top_k):
+    router = crowding(method, qr.LatinRouter(DIM, EXPERTS, top_k, seed=0))
+    x, ids, mask = torch.randn(4, 100, DIM), torch.randint(50, (4, 100)), torch.rand(4, 100) < 0.9
+    routing, plain = (each(x, token_ids=ids, mask=mask) for each in (router, router.base))
+    assert routing.load.max() <= routing.capacity == plain.capacity
+    assert ((routing.dense() > 0).sum(1) == top_k * mask.flatten()).all()
+    torch.testing.assert_close(routing.weights.sum(-1), plain.weights.sum(-1))
+    assert router.eval()(x, token_ids=ids, mask=mask).load[0] == mask.sum()
+
+
+@pytest.mark.filterwarnings("ignore:.*spare seats")
+@pytest.mark.parametrize("name", ["latin", "top-k"])
+@pytest.mark.parametrize("method", METHODS)
+def test_a_fitted_router_keeps_the_contract_of_all_routers(method, name):
+    # A group's weights are constants.
+    skip = ("task_gradient",) if method == "groups" else ()
+    assert check_router(lambda: crowding(method, ROUTERS[name](DIM, EXPERTS, top_k=2, seed=0)), skip=skip)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """Ask a frozen model what its loss would be if one layer's tokens went to other experts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quadroute.fitting.routers import ranked_preferences
+from quadroute.fitting.routers import ranked_preferences, routed_by
 from quadroute.layer.moe import MoE
+from quadroute.routers.base import Router
 from quadroute.routers.routing import Routing
 
 TokenLoss = Callable[[Any, Any], Tensor]
@@ -24,6 +25,10 @@ class Scores:
     experts: Tensor
     weights: Tensor
 
+    @staticmethod
+    def joined(parts: Sequence["Scores"]) -> "Scores":
+        return Scores(**{name: torch.cat([vars(part)[name] for part in parts]) for name in vars(parts[0])})
+
 
 @dataclass(frozen=True)
 class _Call:
@@ -35,15 +40,22 @@ class _Call:
     weights: Tensor
     preferences: Tensor
 
-    def changes(self) -> Iterator[Tensor]:
-        """For each expert, the change in output if it alone took each token's whole gate."""
+    def changes(self, experts: Iterable[int]) -> Iterator[Tensor]:
+        """For each of `experts`, the change in output if it alone took each token's whole gate."""
         now, gate = self.moe.experts(self.x, self.experts, self.weights), self.weights.sum(1, keepdim=True)
-        for expert in range(self.moe.router.num_experts):
+        for expert in experts:
             yield self.moe.experts(self.x, torch.where(self.routed[:, None], expert, -1), gate) - now
 
     @property
     def routed(self) -> Tensor:
         return (self.experts >= 0).any(1)
+
+    def scores(self, by_expert: list[Tensor], losses: Tensor) -> Scores:
+        """The figures of the routed tokens, which leaves out padding and dropped ones."""
+        reals = (torch.stack(by_expert, 1).double(), losses.double(), self.preferences.double())
+        scores = Scores(*(column[self.routed] for column in (*reals, self.experts, self.weights)))
+        _check_finite(scores.by_expert)
+        return scores
 
 
 @dataclass(frozen=True)
@@ -56,23 +68,34 @@ class Probe:
     loss: TokenLoss
 
     @torch.no_grad()
+    def token_losses(self, router: Router, scale: float = 1.0) -> Tensor:
+        """The loss of every token, with `router` in the layer and its output times `scale`."""
+        with routed_by(self.moe, router):
+            losses = torch.cat([self._run(batch, lambda y: (scale - 1) * y)[1] for batch in self.batches])
+        _check_finite(losses)
+        return losses.double()
+
+    @torch.no_grad()
     def losses(self) -> Scores:
         """Each token's loss with the layer's tokens all sent to one expert: one pass for each expert."""
         scored = []
         for batch in self.batches:
             call, losses = self._run(batch, torch.zeros_like)
-            trials = [self._run(batch, change.to)[1] for change in call.changes()]
-            scored.append((call, torch.stack(trials, 1), losses))
+            changes = call.changes(range(self.moe.router.num_experts))
+            scored.append(call.scores([self._run(batch, change.to)[1] for change in changes], losses))
         return _gather(scored)
 
     @torch.no_grad()
     def slopes(self) -> Scores:
-        """The first-order change in the summed loss if one token moved to one expert: one backward pass."""
+        """The first-order change in the summed loss if one token moved to one expert: one backward pass.
+
+        A last column is for moving to no expert.
+        """
         scored = []
         for batch in self.batches:
             call, losses, gradient = self._output_gradient(batch)
-            slopes = [(gradient * change).sum(1) for change in call.changes()]
-            scored.append((call, torch.stack(slopes, 1), losses))
+            changes = call.changes([*range(self.moe.router.num_experts), -1])
+            scored.append(call.scores([(gradient * change).sum(1) for change in changes], losses))
         return _gather(scored)
 
     @torch.enable_grad()
@@ -109,15 +132,13 @@ class Probe:
         return calls[0], losses.flatten()
 
 
-def _gather(scored: list[tuple[_Call, Tensor, Tensor]]) -> Scores:
-    """Join the batches, without padding and dropped tokens."""
-    parts = []
-    for call, figures, losses in scored:
-        columns = (figures.double(), losses.double(), call.preferences.double(), call.experts, call.weights)
-        parts.append([column[call.routed] for column in columns])
-    scores = Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
+def _gather(scored: list[Scores]) -> Scores:
+    scores = Scores.joined(scored)
     if not len(scores.experts):
         raise ValueError("the calibration batches hold no routed token")
-    if not scores.by_expert.isfinite().all():
-        raise ValueError("the loss is not finite on the calibration batches; give padding a loss of zero")
     return scores
+
+
+def _check_finite(losses: Tensor) -> None:
+    if not losses.isfinite().all():
+        raise ValueError("the loss is not finite on some tokens; give padding a loss of zero")

@@ -1,44 +1,59 @@
-"""Fitted routers. Each wraps the trained router, and shares every token's total gate among other experts."""
+"""Fitted routers. Each wraps the trained router, and shares every token's gate among other experts."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
-from quadroute.routers.routing import Routing, count_load
+from quadroute.routers.latin import LatinRouter
+from quadroute.routers.routing import Choice, Routing
+from quadroute.routers.tokens import Tokens
 
 # An expert that a token was forced to may have no probability at all.
 _LEAST_PREFERENCE = 1e-6
 
 
-class FittedRouter(nn.Module):
-    """Called like any router. `base` goes on learning and balancing, but its capacity no longer holds."""
+class FittedRouter(Router):
+    """`base` goes on learning and balancing. A `LatinRouter` of the same top-k also seats the new routes."""
 
     def __init__(self, base: Router, top_k: int) -> None:
-        super().__init__()
-        self.base, self.num_experts, self.top_k = base, base.num_experts, top_k
-        self.training = base.training
+        super().__init__(base.dim, base.num_experts, top_k=top_k)
+        self.base, self.training = base, base.training
+        self._move_tally(base._tally.device)
+
+    @property
+    def uses_positions(self) -> bool:  # type: ignore[override]
+        return self.base.uses_positions
 
     @property
     def flops_per_token(self) -> int:
         return self.base.flops_per_token
 
-    def forward(
-        self,
-        x: Tensor,
-        token_ids: Tensor | None = None,
-        positions: Tensor | None = None,
-        mask: Tensor | None = None,
-    ) -> Routing:
-        routing = self.base(x, token_ids=token_ids, positions=positions, mask=mask)
-        with torch.autocast(x.device.type, enabled=False):
-            experts, weights = self.reroute(routing)
-        load = count_load(experts, self.num_experts)
-        return replace(
-            routing, experts=experts, weights=weights.to(routing.weights.dtype), load=load, capacity=None
+    def route(self, tokens: Tokens) -> Choice:
+        shape = (tokens.rows, tokens.length)
+        given = (tokens.given_ids, tokens.given_positions, tokens.mask)
+        routing = self.base(tokens.x.unflatten(0, shape), *(v if v is None else v.view(shape) for v in given))
+        with torch.autocast(tokens.x.device.type, enabled=False):
+            experts, weights = (part.flatten(0, 1) for part in self.reroute(routing))
+        capacity = None
+        if (
+            isinstance(self.base, LatinRouter)
+            and routing.capacity is not None
+            and self.top_k == self.base.top_k
+        ):
+            experts, weights, capacity = _seated(self.base, experts, weights, routing.preferences(), tokens)
+        return Choice(
+            experts,
+            weights,
+            loss=routing.loss,
+            capacity=capacity,
+            probabilities=routing.probabilities,
+            candidates=routing.candidates,
+            forced=routing.forced,
+            dropped=routing.dropped,
         )
 
     def reroute(self, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -54,6 +69,10 @@ class ColumnRouter(FittedRouter):
     def __init__(self, base: Router, mixing: Tensor) -> None:
         super().__init__(base, base.top_k)
         self.register_buffer("mixing", mixing.float().contiguous())
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        nn.init.eye_(self.mixing)
 
     @property
     def flops_per_token(self) -> int:
@@ -80,6 +99,11 @@ class GroupRouter(FittedRouter):
         self.register_buffer("group_experts", group_experts)
         self.register_buffer("group_shares", group_shares)
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.group_experts.fill_(-1)
+        self.group_shares.zero_()
+
     @classmethod
     def from_mixtures(cls, base: Router, keys: Tensor, mixtures: Tensor, max_active: int) -> "GroupRouter":
         """`mixtures` is (groups, E), with at most `max_active` weights above zero in a row."""
@@ -99,6 +123,22 @@ class GroupRouter(FittedRouter):
                 fitted, nn.functional.pad(routing.weights, wider)
             ),
         )
+
+
+def _seated(
+    base: LatinRouter, experts: Tensor, weights: Tensor, preferences: Tensor, tokens: Tokens
+) -> tuple[Tensor, Tensor, int]:
+    """Seat the fitted picks, with the base's likeliest other experts as spare candidates.
+
+    Experts that stand in for a full one share its weight.
+    """
+    wishes = torch.zeros_like(preferences).scatter_add(1, experts.clamp_min(0), weights)
+    ranks = (wishes > 0) * base.prior + preferences.detach() * _LEAST_PREFERENCE + wishes.detach()
+    scores, candidates = ranks.float().topk(base.candidates)
+    experts, _, capacity = base._seat(scores, candidates.int(), tokens)
+    granted = wishes.gather(1, experts.clamp_min(0))
+    owed = (weights.sum(1, keepdim=True) - granted.sum(1, keepdim=True)).clamp_min(0)
+    return experts, granted + owed * shares((granted == 0).float()), capacity
 
 
 def ranked_preferences(routing: Routing) -> Tensor:
@@ -129,25 +169,30 @@ def _gate(routing: Routing) -> Tensor:
     return routing.weights.float().sum(-1, keepdim=True)
 
 
-def base_router(router: nn.Module) -> Router:
+def base_router(router: Router) -> Router:
     """The trained router, from under any fit."""
-    return router.base if isinstance(router, FittedRouter) else router  # type: ignore[return-value]
+    return router.base if isinstance(router, FittedRouter) else router
 
 
-def install(moe: MoE, router: nn.Module) -> None:
-    """Make `router`, fitted or not, the one that `moe` calls."""
-    moe.add_module("router", router)
+@contextmanager
+def routed_by(moe: MoE, router: Router) -> Iterator[None]:
+    """Give `moe` another router for the length of the block."""
+    previous, moe.router = moe.router, router
+    try:
+        yield
+    finally:
+        moe.router = previous
 
 
 def load_fitted(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """`model.load_state_dict(state)`, after giving each MoE the kind of fitted router that `state` holds."""
     for name, moe in list(model.named_modules()):
         if isinstance(moe, MoE):
-            install(moe, _saved_router(moe, state, f"{name}.router." if name else "router."))
+            moe.router = _saved_router(moe, state, f"{name}.router." if name else "router.")
     model.load_state_dict(state)
 
 
-def _saved_router(moe: MoE, state: Mapping[str, Tensor], prefix: str) -> nn.Module:
+def _saved_router(moe: MoE, state: Mapping[str, Tensor], prefix: str) -> Router:
     base, device = base_router(moe.router), next(moe.experts.parameters()).device
     if f"{prefix}mixing" in state:
         return ColumnRouter(base, state[f"{prefix}mixing"].to(device, copy=True))
