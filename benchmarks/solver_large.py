@@ -22,6 +22,8 @@ def problems():
     Z = rng.random((2000, 1000))
     yield "positive, sparse x", Z, Z[:, :30] @ rng.random(30) + rng.normal(size=2000)
     yield "positive, dense x", Z, Z @ rng.random(1000) + rng.normal(size=2000)
+    for rows, size in ((50, 20_000), (300, 4000)):
+        yield "positive, wide", rng.random((rows, size)), rng.random(rows)
     for path in map(Path, sys.argv[1:]):
         with np.load(path) as file:
             yield path.stem, file["Z"], file["y"]

@@ -11,7 +11,7 @@ import torch
 
 import quadroute as qr
 from quadroute.qp.adjoint import solve_adjoint
-from quadroute.qp.inputs import check_settings
+from quadroute.qp.inputs import Options, check_settings
 from quadroute.qp.records import Batch
 from quadroute.qp.status import NAMES
 from tests.qp.problems import fault, hostile
@@ -21,9 +21,8 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWar
 
 
 def settings_for(vector, simplex, gram=False):
-    return check_settings(
-        vector.dtype == torch.float32, False, simplex, gram, 0.0, "auto", None, None, "auto", False
-    )
+    options = Options(simplex, gram, 0.0, "auto", None, None, "auto", False)
+    return check_settings(options, vector.dtype == torch.float32, has_rows=False)
 
 
 def on_kernel(device, matrix, vector, simplex=True, gram=False):
@@ -129,8 +128,8 @@ def test_no_minimum_is_never_optimal(kernel_device):
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), "80", "90"]
-    built = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    command = [sys.executable, "-m", "tests.qp.compile_kernels", "80", "90"]
+    built = subprocess.check_output(command, cwd=Path(__file__).parents[2], env=environment, text=True)
     assert set(built.split()) == {
         f"{k}_kernel:sm_{sm}" for k in ("check", "solve", "adjoint") for sm in (80, 90)
     }
@@ -151,4 +150,5 @@ def test_large_batches_on_a_gpu_never_wait_for_the_host(size, dtype):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert solution.solved.all() and gradient.isfinite().all()
-    torch.testing.assert_close(solution.x.cpu(), qr.solve(A, b, simplex=True).x, atol=3e-5, rtol=0)
+    # The kernel stops at `tol`, and x can be off by that times the condition number, about 40.
+    torch.testing.assert_close(solution.x.cpu(), qr.solve(A, b, simplex=True).x, atol=40 * 1e-5, rtol=0)

@@ -18,7 +18,8 @@ def outputs(solution):
 
 
 def passes(function, inputs):
-    return gradcheck(function, inputs, atol=1e-5, fast_mode=True)
+    # A GPU's sparse products add in no fixed order.
+    return gradcheck(function, inputs, atol=1e-5, fast_mode=True, nondet_tol=1e-9)
 
 
 @pytest.mark.parametrize("simplex", [False, True])

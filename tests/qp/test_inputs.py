@@ -97,6 +97,37 @@ def test_any_start_gives_the_same_answer(path, kind):
     assert case.solve(start=case.x, method=path).pivots == 0
 
 
+def test_a_start_too_large_to_square_is_no_proof_of_a_ray(method):
+    case = planted(1, 12, 7, "bounds")
+    np.testing.assert_allclose(case.solve(start=np.full(12, 1e300), method=method).x, case.x, atol=1e-8)
+
+
+def test_a_batch_with_equalities_starts_from_its_neighbour(method):
+    rng, A = np.random.default_rng(0), planted(0, 12, 7).A
+    B = rng.random((2, 12))
+    b, c = rng.normal(size=(40, 12)) / 20, rng.dirichlet(np.ones(12), 40) @ B.T
+    first, cold = (qr.solve(A, b, B=B, c=factor * c, method=method) for factor in (1, 1.01))
+    warm = qr.solve(A, b, B=B, c=1.01 * c, method=method, start=first)
+    np.testing.assert_allclose(warm.x, cold.x, atol=1e-8)
+    assert warm.pivots.sum() < cold.pivots.sum() / 4
+
+
+def test_one_number_serves_all_rows_of_c():
+    x = qr.solve(np.eye(3), np.zeros(3), B=[[1, 1, 0], [0, 0, 2]], c=1).x
+    np.testing.assert_allclose(x, [0.5, 0.5, 0.5])
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_a_float32_operator_is_solved_though_its_square_is_out_of_range(scale):
+    Z, y = torch.randn(9, 4), torch.randn(9)
+    torch.testing.assert_close(qr.nnls(operator(scale * Z), scale * y).x, qr.nnls(Z, y).x)
+
+
+def test_an_answer_too_large_for_float32_is_not_blamed_on_the_input(method):
+    with pytest.raises(qr.SolveError, match="float64"):
+        qr.solve(1e-25 * torch.eye(3), torch.full((3,), 1e25), method=method)
+
+
 @pytest.mark.parametrize("condition", [1e1, 1e4, 1e8])
 def test_condition_is_estimated_when_asked_for(condition):
     Z = factor(np.random.default_rng(0), 100, 100, condition)
@@ -119,6 +150,11 @@ def test_condition_is_estimated_when_asked_for(condition):
         ({"B": np.ones((1, 3))}, "together"),
         ({"B": np.ones((1, 4)), "c": [1]}, "B must be"),
         ({"B": np.ones((3000, 3)), "c": np.ones(3000)}, "limit"),
+        ({"B": np.ones(3), "c": [1, 2]}, r"c\[:, None\]"),
+        ({"B": sparse.eye(10**6), "c": 1}, "limit"),
+        ({"A": np.broadcast_to(np.float32(1), (10**6, 10**6)), "method": "direct"}, "up to 16,384"),
+        ({"A": np.negative}, "Operator"),
+        ({"b": torch.ones(3).to_sparse()}, "may be sparse"),
         ({"start": np.ones(2)}, "start"),
         ({"method": "qr"}, "method"),
         ({"tol": 0}, "tol"),
@@ -135,8 +171,9 @@ def test_malformed_calls_name_their_cause(arguments, message):
 
 
 def test_least_squares_needs_a_transpose_and_a_nonnegative_ridge():
-    with pytest.raises(ValueError, match="ridge"):
-        qr.nnls(np.eye(2), np.ones(2), ridge=-1)
+    for ridge in (-1, np.ones(2), torch.ones((), requires_grad=True)):
+        with pytest.raises(ValueError, match="ridge"):
+            qr.nnls(np.eye(2), np.ones(2), ridge=ridge)
     with pytest.raises(ValueError, match="transpose"):
         qr.nnls(qr.Operator(lambda x: x, (2, 2)), torch.ones(2))
     with pytest.raises(ValueError, match="transpose"):

@@ -28,7 +28,9 @@ def test_right_hand_sides_share_each_product():
     b = torch.tensor(case.b) + 0.01 * torch.randn(20, 60)
     with torch.no_grad():
         solution = qr.solve(qr.Operator(lambda x: calls.append(len(x)) or x @ A, A.shape), b, simplex=True)
-    assert len(calls) == solution.matvecs.max() and max(calls) == 20
+    assert len(calls) < 1.2 * solution.matvecs.max() and max(calls) == 20
+    # The first call, which looks at the scales, serves all problems.
+    assert sum(calls[1:]) == (solution.matvecs - 1).sum()
     torch.testing.assert_close(solution.x, qr.solve(A, b, simplex=True).x, atol=1e-8, rtol=0)
 
 

@@ -8,9 +8,8 @@ import quadroute as qr
 from quadroute.qp import block_pivots
 from quadroute.qp.descent import Descent
 from quadroute.qp.faces import CholeskyFaces
-from quadroute.qp.inputs import check_settings
 from quadroute.qp.problem import build_problem
-from quadroute.qp.records import Batch
+from quadroute.qp.records import Batch, Settings
 
 # Block exchanges from the empty face go round a cycle on this problem.
 CYCLE_A, CYCLE_B = [[39, 34, -30], [34, 36, -36], [-30, -36, 43]], [2, 5, -6]
@@ -22,7 +21,7 @@ BEALE_X = [0.75, 0, 0, 1, 0, 1, 0]
 
 
 def faces_of(A, b, B=None, c=None):
-    settings = check_settings(False, B is not None, False, False, 0.0, "direct", None, None, "auto", True)
+    settings = Settings(method="direct")
     batch = Batch(*(None if array is None else np.array([array], float) for array in (A, b, B, c, None)))
     problem = build_problem(batch, settings)[0]
     return CholeskyFaces(problem, problem.hessian.dense()[0])

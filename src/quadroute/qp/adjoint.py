@@ -14,9 +14,12 @@ from quadroute.qp.paths import fits_triton, on_host, picks_direct
 from quadroute.qp.problem import Problem, build_problem
 from quadroute.qp.records import Batch, Settings
 from quadroute.qp.redundancy import without_redundant_rows
+from quadroute.qp.wide import is_wide
 
 _KERNEL_SIZE = 512
 _REFINEMENTS = 2
+# About what CG spends on one problem. Forming A takes one product for each variable.
+_PRODUCTS = 8
 
 
 def solve_adjoint(batch: Batch, settings: Settings, x: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,18 +32,19 @@ def solve_adjoint(batch: Batch, settings: Settings, x: Tensor, g: Tensor) -> tup
 
         return adjoint_on_device(batch, settings, x, g), x.new_zeros(len(x), 0)
     batch = without_redundant_rows(batch, settings)
-    direct = picks_direct(batch.matrix, settings.method)
-    if x.shape[1] <= _KERNEL_SIZE and (direct or len(batch.matrix.shape) == 3):
+    direct = picks_direct(batch, settings.method)
+    is_cheap_to_form = direct or batch.is_dense or x.shape[1] <= _PRODUCTS * len(x)
+    if x.shape[1] <= _KERNEL_SIZE and is_cheap_to_form:
         host = on_host(batch)
         A, _ = normal_equations(host.matrix, host.vector, settings)
         points, slopes = (as_tensor(t).cpu().contiguous().numpy() for t in (x, g))
         u, w = map(torch.from_numpy, adjoint_batch(A, host.B, points, slopes, settings))
         return u.to(x), w.to(x)
-    pairs = []
+    pairs, factors = [], direct and not is_wide(batch, settings)
     for p in range(len(x)):
         problem = replace(build_problem(batch.part(p, p + 1), settings)[0], allowed=x[p : p + 1] > 0)
         faces: Faces = (
-            CholeskyFaces(problem, problem.hessian.dense()[0]) if direct else ConjugateFaces(problem)
+            CholeskyFaces(problem, problem.hessian.dense()[0]) if factors else ConjugateFaces(problem)
         )
         pairs.append(_solve_one(problem, faces, as_tensor(g[p : p + 1])))
     return torch.cat([u for u, _ in pairs]).to(x), torch.cat([w[:, :rows] for _, w in pairs]).to(x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quadroute.qp.gradients import solve_tensors
-from quadroute.qp.inputs import check_settings, convert, flatten
+from quadroute.qp.inputs import Options, check_limits, check_settings, convert, flatten
 from quadroute.qp.paths import picks_direct, solve_flat
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.recycling import Memory
@@ -40,7 +40,7 @@ def solve(
     `preconditioner` is for CG: "auto", "jacobi", None, or an approximate inverse of A.
     The answer has `residual <= tol`, or `SolveError` is raised; with `check=False`, `status` says which.
     """
-    options = (simplex, False, 0.0, method, tol, max_pivots, preconditioner, check)
+    options = Options(simplex, False, 0.0, method, tol, max_pivots, preconditioner, check)
     return _run(A, b, B, c, start, options)
 
 
@@ -63,19 +63,21 @@ def nnls(
 
     Z is (..., N, n) and y is (..., N). As in `solve`, `objective` is 1/2 x'Ax - b'x, without 1/2 |y|^2.
     """
-    options = (simplex, True, ridge, method, tol, max_pivots, preconditioner, check)
+    options = Options(simplex, True, ridge, method, tol, max_pivots, preconditioner, check)
     return _run(Z, y, B, c, start, options)
 
 
-def _run(matrix: Any, vector: Any, B: Any, c: Any, start: Any, options: tuple[Any, ...]) -> Solution:
+def _run(matrix: Any, vector: Any, B: Any, c: Any, start: Any, options: Options) -> Solution:
+    check_limits(matrix, B, options.method)
     start, earlier = (start.x, start._memory) if isinstance(start, Solution) else (start, None)
     values = (matrix, vector, B, c, start)
     # A preconditioner of the caller's own expects tensors.
-    copies = as_arrays(values) if isinstance(vector, Tensor) and isinstance(options[6], str) else None
+    may_copy = isinstance(vector, Tensor) and isinstance(options.preconditioner, str)
+    copies = as_arrays(values) if may_copy else None
     arrays, single = convert(*(copies or values))
-    settings = check_settings(single, B is not None, *options)
-    batch, shape = flatten(arrays, settings.gram, with_sum=options[0] and B is not None)
-    if not (shape or picks_direct(batch.matrix, settings.method) or torch.compiler.is_compiling()):
+    settings = check_settings(options, single, has_rows=B is not None)
+    batch, shape = flatten(arrays, settings.gram, with_sum=options.simplex and B is not None)
+    if not (shape or picks_direct(batch, settings.method) or torch.compiler.is_compiling()):
         batch = batch._replace(memory=Memory(matrix, (settings.gram, settings.ridge), batch.matrix.shape[-1]))
         batch.memory.inherit(earlier)
     parts = _unflatten(_solve_batch(batch, settings), shape)

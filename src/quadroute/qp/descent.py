@@ -75,7 +75,7 @@ class Descent:
         while True:
             self._restore()
             if not self.gradient.isfinite().all():
-                return NOT_FINITE
+                return NOT_FINITE if self.x.isfinite().all() else INACCURATE
             if certificate.is_ray(self.problem, self.x, self.gradient):
                 return UNBOUNDED
             support, errors = self.x > 0, self._violations()

@@ -148,7 +148,7 @@ def _land(
 ) -> tuple[Tensor, Projector]:
     """Drop the negative variables of the problems that jump, and return to Bx = c."""
     state.free = state.free & ~(jumps & (state.x < 0))
-    if problem.settings.simplex or not problem.B.shape[1]:
+    if problem.is_projectable:
         target = project(problem, state.x, state.weights * (state.free & (state.x > 0)))
         state.free = state.free & ~(jumps & (state.x > 0) & (target == 0))
         return target, Projector.build(problem, inverse, state.weights, state.free)

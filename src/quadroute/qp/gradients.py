@@ -22,7 +22,7 @@ def solve_tensors(batch: Batch, settings: Settings) -> Outcome:
     if forward_ad._current_level >= 0 and any(map(_may_have_tangent, batch)):
         # A custom operator would pass on a tangent of zero without a word.
         raise NotImplementedError("the solver has no forward-mode derivative; use backward or autograd.grad")
-    if len(batch.matrix.shape) == 3 and isinstance(settings.preconditioner, str):
+    if batch.is_dense and isinstance(settings.preconditioner, str):
         return Outcome(*_solve(*batch[:5], *settings))
     if torch.compiler.is_compiling():
         return torch.compiler.disable(solve_implicit)(batch, settings)

@@ -2,7 +2,7 @@
 
 from math import inf, prod
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,23 +12,36 @@ from quadroute.qp.matrices import Operator, is_implicit
 from quadroute.qp.precision import DOUBLE_TOL, SINGLE_TOL
 from quadroute.qp.records import Batch, Settings
 
-MAX_EQUALITIES = 2_048
+MAX_DIRECT_SIZE, MAX_EQUALITIES = 16_384, 2_048
 
 
-def check_settings(
-    single: bool,
-    has_rows: bool,
-    simplex: bool,
-    gram: bool,
-    ridge: float,
-    method: str,
-    tol: float | None,
-    max_pivots: int | None,
-    preconditioner: Any,
-    check: bool,
-) -> Settings:
+class Options(NamedTuple):
+    """As the caller gave them. `check_settings` makes `Settings` of them."""
+
+    simplex: bool
+    gram: bool
+    ridge: float
+    method: str
+    tol: float | None
+    max_pivots: int | None
+    preconditioner: Any
+    check: bool
+
+
+def check_limits(matrix: Any, B: Any, method: str) -> None:
+    """This comes first, since converting an input that is too large could take all the memory."""
+    if method == "direct" and (size := (1, *np.shape(matrix))[-1]) > MAX_DIRECT_SIZE:
+        raise ValueError(f'method="direct" takes up to {MAX_DIRECT_SIZE:,} variables, got {size:,}; use "cg"')
+    if B is not None and (rows := (1, 1, *np.shape(B))[-2]) > MAX_EQUALITIES:
+        raise ValueError(f"B has {rows:,} rows; the limit is {MAX_EQUALITIES:,}")
+
+
+def check_settings(options: Options, single: bool, *, has_rows: bool) -> Settings:
+    simplex, gram, ridge, method, tol, max_pivots, preconditioner, check = options
     if method not in ("auto", "direct", "cg"):
         raise ValueError(f'method must be "auto", "direct" or "cg", got {method!r}')
+    if type(ridge) is not float and (np.ndim(ridge) or getattr(ridge, "requires_grad", False)):
+        raise ValueError("ridge must be one number, with no gradient; for more, add rows to Z and zeros to y")
     if not 0 <= ridge < inf:
         raise ValueError(f"ridge must be finite and at least 0, got {ridge}")
     if tol is None:
@@ -75,7 +88,7 @@ def convert(matrix: Any, vector: Any, B: Any, c: Any, start: Any) -> tuple[list[
                 value = np.asarray(value)
             dtype = value.dtype
             if dtype.kind not in "fiub":
-                raise ValueError(f"the inputs must be real numbers, got {dtype}")
+                raise _not_real(dtype)
             single &= place > 1 or dtype.char in "ef"
             values[place] = value.astype(np.float64, copy=False) if type(value) is np.ndarray else value
     return values, single
@@ -88,12 +101,19 @@ def _to_tensors(values: list[Any], device: torch.device | None) -> tuple[list[An
             continue
         if not isinstance(value, Tensor):
             value = values[place] = torch.as_tensor(np.array(value), device=device)
-        if value.is_complex():
-            raise ValueError(f"the inputs must be real numbers, got {value.dtype}")
+        if value.is_complex() or (place and is_implicit(value)):
+            raise _not_real(value.dtype if value.is_complex() else value.layout)
         single &= place > 1 or (value.is_floating_point() and value.dtype != torch.float64)
     dtype = torch.float32 if single else torch.float64
     values[:2] = [value.to(dtype) if isinstance(value, Tensor) else value for value in values[:2]]
     return values, single
+
+
+def _not_real(kind: object) -> ValueError:
+    return ValueError(
+        f"the inputs must be arrays of real numbers, got {kind}; only A, Z and B may be sparse, and a "
+        "function goes in an Operator or a LinearOperator"
+    )
 
 
 def flatten(values: list[Any], gram: bool, *, with_sum: bool) -> tuple[Batch, tuple[int, ...]]:
@@ -140,14 +160,13 @@ def _check_shapes(matrix: Any, vector: Any, gram: bool) -> int:
 def _equalities(xp: Any, B: Any, c: Any, size: int, with_sum: bool) -> tuple[Any, Any]:
     if B.ndim == 1:
         B = B[None]
-    if c.ndim == 0:
-        c = c[None]
+    if c.ndim == 0 and B.ndim > 1:
+        c = xp.broadcast_to(c, B.shape[-2:-1])
     if B.ndim < 2 or B.shape[-1] != size or c.shape[-1] != B.shape[-2]:
         raise ValueError(
-            f"B must be (..., m, {size}) and c (..., m), got {tuple(B.shape)} and {tuple(c.shape)}"
+            f"B must be (..., m, {size}) and c (..., m), got {tuple(B.shape)} and {tuple(c.shape)}; "
+            "for many values of one row, pass c[:, None]"
         )
-    if B.shape[-2] > MAX_EQUALITIES:
-        raise ValueError(f"B has {B.shape[-2]:,} rows; the limit is {MAX_EQUALITIES:,}")
     if with_sum:
         B = xp.concatenate([xp.ones((*B.shape[:-2], 1, size), dtype=B.dtype, device=B.device), B], -2)
         c = xp.concatenate([xp.ones((*c.shape[:-1], 1), dtype=c.dtype, device=c.device), c], -1)

@@ -175,13 +175,19 @@ class TorchOperator(Matrix):
         function = getattr(self.source, name)
         if function is None:
             raise ValueError("nnls needs the transpose too: pass Operator(matvec, shape, rmatvec=...)")
+        # Z'Zx can leave float32's range though Z and x are well inside it. A power of two scales exactly.
+        size = (
+            1.0
+            if self.dtype == torch.float64
+            else 2.0 ** x.abs().amax(1, keepdim=True).frexp().exponent.double()
+        )
         with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            result = function(x.to(self.dtype))
+            result = function((x / size).to(self.dtype))
         if result.shape != (len(x), width):
             raise ValueError(
                 f"{name} must map {tuple(x.shape)} to {(len(x), width)}, got {tuple(result.shape)}"
             )
-        return result.to(torch.float64, copy=True)
+        return result.double() * size
 
 
 def as_matrix(source: Any, like: Any) -> Matrix:

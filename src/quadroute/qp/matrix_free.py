@@ -20,7 +20,7 @@ from quadroute.qp.recycling import recycle
 from quadroute.qp.status import INACCURATE, OPTIMAL, UNBOUNDED
 
 # A batch is solved in parts whose vectors stay in cache, so time and memory grow no faster than the batch.
-_PART_NUMBERS = {"cpu": 2**17, "cuda": 2**24}
+_CPU_NUMBERS, _GPU_NUMBERS = 2**17, 2**24
 _MIN_PART = 32
 
 Inverse = Callable[[Tensor], Tensor] | None
@@ -29,15 +29,15 @@ Inverse = Callable[[Tensor], Tensor] | None
 def solve_matrix_free(batch: Batch, settings: Settings) -> Outcome:
     count, size = len(batch.vector), batch.matrix.shape[-1]
     inverse = user_inverse(settings.preconditioner, size, batch.vector)
-    if len(batch.matrix.shape) == 2 or len(batch.matrix) == 1:
+    if not batch.is_dense or len(batch.matrix) == 1:
         batch = batch._replace(matrix=as_matrix(batch.matrix, batch.vector))
-    device = batch.vector.device.type if isinstance(batch.vector, Tensor) else "cpu"
-    step = max(_MIN_PART, _PART_NUMBERS.get(device, 2**17) // size)
+    on_gpu = isinstance(batch.vector, Tensor) and batch.vector.is_cuda
+    step = max(_MIN_PART, (_GPU_NUMBERS if on_gpu else _CPU_NUMBERS) // size)
     parts = [
         _solve_part(batch.part(p, min(p + step, count)), settings, inverse) for p in range(0, count, step)
     ]
-    columns = list(zip(*parts, strict=True))
-    return Outcome(*(torch.cat(column, dim=int(place == 4)) for place, column in enumerate(columns)))
+    *reals, counts = zip(*parts, strict=True)
+    return Outcome._make([*map(torch.cat, reals), torch.cat(counts, dim=1)])
 
 
 def _solve_part(batch: Batch, settings: Settings, inverse: Inverse) -> Outcome:
@@ -49,11 +49,10 @@ def _solve_part(batch: Batch, settings: Settings, inverse: Inverse) -> Outcome:
     outcome = Outcome.unsolved(len(x), x.shape[1], problem.B.shape[1]).on(x.device)
     rows = (status == OPTIMAL).nonzero()[:, 0]
     if len(rows):
-        sound = problem if len(rows) == len(x) else problem.take(rows)
-        outcome.put(rows, _solve_sound(sound, x[rows], batch.start is not None, inverse))
+        outcome.put(rows, _solve_sound(problem.take(rows), x[rows], inverse))
     outcome.fail(status != OPTIMAL, status[status != OPTIMAL])
     outcome.counts[2] += products
-    return outcome.with_offset(problem.offset) if settings.simplex else outcome
+    return outcome.with_offset(problem.offset)
 
 
 def _first_points(problem: Problem, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -70,24 +69,19 @@ def _first_points(problem: Problem, batch: Batch) -> tuple[Tensor, Tensor]:
     return certificate.settle(problem, x), status
 
 
-def _solve_sound(problem: Problem, x: Tensor, is_warm: bool, inverse: Inverse) -> Outcome:
+def _solve_sound(problem: Problem, x: Tensor, inverse: Inverse) -> Outcome:
     weights, settings = diagonal_weights(problem), problem.settings
     point, gradient, products = _first_gradient(problem, x, weights, inverse)
-    status = torch.zeros(len(x), dtype=torch.int32, device=x.device)
-    if not is_warm and (settings.simplex or not problem.B.shape[1]) and settings.max_pivots != 0:
-        point, gradient, status, steps = projected_steps(problem, x, gradient, weights)
-        products += steps
+    status, steps = torch.zeros(2, len(x), dtype=torch.int32, device=x.device)
+    if problem.is_projectable and settings.max_pivots != 0:
+        point, gradient, status, steps = projected_steps(problem, point, gradient, weights)
     outcome = exchange_faces(problem, point, gradient, weights, inverse)
-    outcome.counts[2] += products
+    outcome.counts[2] += products + steps
     outcome.counts[0] = torch.where(status == OPTIMAL, outcome.counts[0], status)
     for p in (outcome.counts[0] == INACCURATE).nonzero()[:, 0].tolist():
-        result = _descend(problem.one(p), outcome.x[p : p + 1], outcome.counts[:, p], inverse)
-        # On singular faces CG can drift to a huge x, which then looks like a ray or cannot be refined.
-        if int(result.counts[0]) in (INACCURATE, UNBOUNDED):
-            result = _descend(problem.one(p), x[p : p + 1], result.counts[:, 0], inverse)
-        if int(result.counts[0]) == INACCURATE:
-            result = _descend(problem.one(p), x[p : p + 1], result.counts[:, 0], inverse, exact=True)
-        outcome.put([p], result)
+        # Zero is feasible without equalities, and a start that is far too large would look like a ray too.
+        first = x[p : p + 1] * bool(problem.B.shape[1])
+        outcome.put([p], _finish(problem.one(p), outcome.x[p : p + 1], first, outcome.counts[:, p], inverse))
     return outcome
 
 
@@ -104,9 +98,16 @@ def _first_gradient(
     return x, problem.gradient(x), 1
 
 
-def _descend(
-    problem: Problem, x: Tensor, counts: Tensor, inverse: Inverse, *, exact: bool = False
-) -> Outcome:
-    _, pivots, products = counts.tolist()
+def _finish(problem: Problem, last: Tensor, first: Tensor, counts: Tensor, inverse: Inverse) -> Outcome:
+    """Descend from the last point, then from the first, and then with exact face solves."""
     aim = problem.settings.tol / (4 if problem.settings.single else 2)
-    return Descent(problem, ConjugateFaces(problem, inverse, exact=exact), x, aim, pivots, products).run()
+
+    def descend(x: Tensor, counts: Tensor, *, exact: bool = False) -> Outcome:
+        faces = ConjugateFaces(problem, inverse, exact=exact)
+        return Descent(problem, faces, x, aim, *counts.flatten()[1:].tolist()).run()
+
+    result = descend(last, counts)
+    # On singular faces CG can drift to a huge x, which then looks like a ray or cannot be refined.
+    if int(result.counts[0]) in (INACCURATE, UNBOUNDED):
+        result = descend(first, result.counts)
+    return descend(first, result.counts, exact=True) if int(result.counts[0]) == INACCURATE else result

@@ -8,14 +8,15 @@ from scipy.sparse.linalg import LinearOperator
 from torch import Tensor
 
 from quadroute.qp.direct import solve_direct
-from quadroute.qp.matrices import Operator, as_matrix, as_tensor, is_implicit
+from quadroute.qp.feasibility import row_errors
+from quadroute.qp.matrices import Operator, as_matrix
 from quadroute.qp.matrix_free import solve_matrix_free
 from quadroute.qp.records import Batch, Outcome, Settings
-from quadroute.qp.redundancy import row_errors, without_redundant_rows
+from quadroute.qp.redundancy import without_redundant_rows
 from quadroute.qp.status import OPTIMAL, UNBOUNDED, raise_on_failure
+from quadroute.qp.wide import is_wide, solve_wide
 from quadroute.runtime.operators import uses_triton
 
-MAX_DIRECT_SIZE = 16_384
 MAX_TRITON_SIZE = 256
 # Up to these sizes a factorisation costs about as much as an easy CG run, and does not mind conditioning.
 _AUTO_DENSE_SIZE, _AUTO_SPARSE_SIZE = 4_096, 1_024
@@ -43,37 +44,41 @@ def solve_flat(batch: Batch, settings: Settings) -> Outcome:
     return outcome.map(_array) if isinstance(outcome.x, Tensor) else outcome
 
 
-def picks_direct(matrix: Any, method: str) -> bool:
-    size = matrix.shape[-1]
-    if method == "direct" and size > MAX_DIRECT_SIZE:
-        raise ValueError(f'method="direct" takes up to {MAX_DIRECT_SIZE:,} variables, got {size:,}; use "cg"')
+def picks_direct(batch: Batch, method: str) -> bool:
+    size = batch.matrix.shape[-1]
     if method != "auto":
         return method == "direct"
-    if len(matrix.shape) == 3:
+    if batch.is_dense:
         return size <= _AUTO_DENSE_SIZE
-    return size <= _AUTO_SPARSE_SIZE and not isinstance(matrix, Operator | LinearOperator)
+    return size <= _AUTO_SPARSE_SIZE and not isinstance(batch.matrix, Operator | LinearOperator)
 
 
 def fits_triton(batch: Batch, settings: Settings) -> bool:
-    is_small = batch.matrix.shape[-1] <= MAX_TRITON_SIZE and not is_implicit(batch.matrix)
+    is_small = batch.matrix.shape[-1] <= MAX_TRITON_SIZE and batch.is_dense
     return uses_triton(batch.vector.device) and is_small and batch.B is None and settings.method != "cg"
 
 
 def on_host(batch: Batch) -> Batch:
     """Contiguous float64 arrays, as the kernel takes them."""
-    dense = len(batch.matrix.shape) == 3
-    matrix = _doubles(batch.matrix) if dense else as_matrix(batch.matrix, batch.vector)
+    matrix = _doubles(batch.matrix) if batch.is_dense else as_matrix(batch.matrix, batch.vector)
     return Batch(matrix, _doubles(batch.vector), _doubles(batch.B), _doubles(batch.c), _doubles(batch.start))
 
 
 def _solve_by_method(batch: Batch, settings: Settings) -> Outcome:
-    path = _solve_on_host if picks_direct(batch.matrix, settings.method) else solve_matrix_free
-    return path(batch, settings)
+    path = _solve_on_host if picks_direct(batch, settings.method) else solve_matrix_free
+    if not is_wide(batch, settings):
+        return path(batch, settings)
+    host, count = on_host(batch), len(batch.vector)
+    outcome = Outcome.empty(count, batch.matrix.shape[-1], int(settings.simplex))
+    for p in range(count):
+        one = host.part(p, p + 1)
+        outcome.put([p], solve_wide(one, settings) or path(one, settings).map(_array))
+    return outcome
 
 
 def _enforce_rows(batch: Batch, settings: Settings, outcome: Outcome) -> Outcome:
     """An answer found without some rows stands if it meets them too. Otherwise they do count."""
-    errors = row_errors(batch, as_tensor(outcome.x)).numpy()
+    errors = row_errors(_doubles(batch.B), _doubles(batch.c), outcome.x)
     np.fmax(outcome.residual, errors, out=outcome.residual)
     for p in np.flatnonzero(~(errors <= settings.tol) | (outcome.counts[0] == UNBOUNDED)).tolist():
         again = _solve_by_method(batch.part(p, p + 1), settings).map(_array)

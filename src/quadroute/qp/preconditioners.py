@@ -35,7 +35,10 @@ def diagonal_weights(problem: Problem) -> Tensor:
     weights = scale.square().reciprocal_()
     if not isinstance(choice, str) or choice == "jacobi":
         return weights
-    uneven = (scale.amax(1, keepdim=True) > _UNEVEN * scale.amin(1, keepdim=True)) & (choice == "auto")
+    # On the simplex no variable moves alone, so the smallest scale is never felt.
+    rank = min(1 + problem.settings.simplex, scale.shape[1])
+    least = scale.topk(rank, largest=False).values[:, -1:]
+    uneven = (scale.amax(1, keepdim=True) > _UNEVEN * least) & (choice == "auto")
     return torch.where(uneven, weights, 1 / scale.square().mean(1, keepdim=True))
 
 

@@ -41,6 +41,9 @@ class Problem:
         return gradient
 
     def take(self, problems: Tensor) -> "Problem":
+        """The problems with these indices, which rise."""
+        if len(problems) == len(self.b):
+            return self
         tensors: dict[str, Any] = {
             name: value[problems] for name, value in vars(self).items() if isinstance(value, Tensor)
         }
@@ -48,6 +51,11 @@ class Problem:
 
     def one(self, index: int) -> "Problem":
         return self.take(torch.tensor([index], device=self.b.device))
+
+    @property
+    def is_projectable(self) -> bool:
+        """Whether the nearest feasible point is cheap to find: there is no B but the simplex's."""
+        return self.settings.simplex or not self.B.shape[1]
 
     @property
     def slack(self) -> float:
@@ -68,7 +76,7 @@ def build_problem(
     hessian = Hessian(as_matrix(batch.matrix, batch.vector), settings.gram, settings.ridge)
     vector = as_tensor(batch.vector, hessian.matrix.device)
     diagonal, products = hessian.diagonal() if diagonal is None else (diagonal, 0)
-    scale = _scale(diagonal)
+    scale = scale_of(diagonal)
     skew = torch.zeros_like(scale[:, 0])
     if not settings.gram:
         matrix, skew = hessian.matrix.symmetrised(1 / scale)
@@ -91,8 +99,8 @@ def build_problem(
     return problem, status, products + settings.gram
 
 
-def _scale(diagonal: Tensor) -> Tensor:
-    """A variable with a zero diagonal borrows the smallest scale of the others."""
+def scale_of(diagonal: Tensor) -> Tensor:
+    """The square root. A variable with a zero diagonal borrows the smallest scale of the others."""
     sizes = diagonal.abs()
     least = torch.where(sizes > 0, sizes, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=1.0)
     return sizes.maximum(least).sqrt()

@@ -43,24 +43,26 @@ def inspect_pair(problem: Problem, x: Tensor, g: Tensor, y: Tensor, h: Tensor) -
 
 def projected_steps(
     problem: Problem, x: Tensor, gradient: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor, int]:
-    """Step until every support has repeated. Returns x, its gradient, a status and the products spent."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Step while that changes the support. Returns x, its gradient, a status, and the products spent."""
     weights = weights * problem.allowed
     length = x.new_ones(len(x), 1)
-    status = torch.zeros(len(x), dtype=torch.int32, device=x.device)
-    moving = torch.ones(len(x), dtype=torch.bool, device=x.device)
-    for steps in range(_MAX_STEPS):
+    status, products = torch.zeros(2, len(x), dtype=torch.int32, device=x.device)
+    # A start with some zeros already has a guess at the support.
+    moving = ((x > 0) == problem.allowed).all(1) | ~x.any(1)
+    for _ in range(_MAX_STEPS):
         target = project(problem, x - length * weights * gradient, weights)
-        if steps:
-            moving &= ((target > 0) != (x > 0)).any(1) & (status == OPTIMAL)
-        if not moving.any():
-            return x, gradient, status, steps
+        moving &= ((target > 0) != (x > 0)).any(1) & (status == OPTIMAL)
+        rows = moving.nonzero()[:, 0]
+        if not len(rows):
+            break
         target = torch.where(moving[:, None], target, x)
-        new_gradient = problem.gradient(target)
+        new_gradient = gradient.index_copy(0, rows, problem.take(rows).gradient(target[rows]))
+        products += moving
         status = status.maximum(inspect_pair(problem, x, gradient, target, new_gradient))
         change = target - x
         curvature = (change * (new_gradient - gradient)).sum(1, keepdim=True)
         squared = torch.where(weights > 0, change.square() / weights, 0).sum(1, keepdim=True)
         length = torch.where(curvature > 1e-4 * squared, squared / curvature, length)
         x, gradient = target, new_gradient
-    return x, gradient, status, _MAX_STEPS
+    return x, gradient, status, products

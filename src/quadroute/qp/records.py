@@ -42,6 +42,10 @@ class Batch(NamedTuple):
     start: Any  # (count, n) or None
     memory: Any = None  # for a single problem in CG, the `Memory` that it draws on and adds to
 
+    @property
+    def is_dense(self) -> bool:
+        return len(self.matrix.shape) == 3
+
     def part(self, first: int, last: int) -> "Batch":
         """Problems `first` to `last`. Each stack comes back with one matrix in all, or one for each."""
         count = len(self.vector)

@@ -108,7 +108,7 @@ def _widen(problem: Problem, span: Tensor, direction: Tensor) -> Tensor:
 
 def _feasible(problem: Problem, point: Tensor, start: Tensor, projector: Projector) -> Tensor:
     """A feasible point near `point`, or failing that `start`."""
-    if problem.settings.simplex or not problem.B.shape[1]:
+    if problem.is_projectable:
         point = project(problem, point, (start > 0) / problem.scale.square())
     else:
         point = certificate.settle(problem, projector.restore(problem, point))

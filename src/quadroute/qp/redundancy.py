@@ -28,14 +28,6 @@ def without_redundant_rows(batch: Batch, settings: Settings) -> Batch:
     return batch._replace(B=batch.B * masks[0], c=batch.c * masks[1])
 
 
-def row_errors(batch: Batch, x: Tensor) -> Tensor:
-    """For each problem, the largest error in Bx = c over the size of its row's terms."""
-    B, c = as_tensor(batch.B, x.device), as_tensor(batch.c, x.device)
-    grouped = x.reshape(len(B), -1, x.shape[1])
-    values, terms = ((grouped @ rows.mT).flatten(0, 1) for rows in (B, B.abs()))
-    return ((values - c).abs() / terms.maximum(c.abs()).clamp(min=1e-300)).amax(1)
-
-
 def _independent_rows(B: np.ndarray) -> np.ndarray:
     """Gram-Schmidt on a stack, once the units of its rows and columns are taken out."""
     B = np.nan_to_num(B, posinf=0.0, neginf=0.0)

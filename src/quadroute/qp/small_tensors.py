@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.nn import Parameter
+
+from quadroute.runtime.operators import is_intercepted
 
 # They are copied, since Tensor.numpy would forbid resizing the caller's storage.
 _MAX_NUMBERS = 16_384
@@ -14,7 +15,7 @@ _MAX_NUMBERS = 16_384
 
 def as_arrays(values: tuple[Any, ...]) -> list[Any] | None:
     """Copies of the tensors in NumPy, or None if the call must go through torch."""
-    if torch.compiler.is_compiling() or _is_intercepted(values):
+    if is_intercepted(values):
         return None
     arrays: list[Any] = []
     for value in values:
@@ -31,17 +32,6 @@ def as_tensors(parts: tuple[Any, ...], single: bool) -> list[Tensor]:
     """A solution's real parts in the caller's dtype, and then its counts."""
     dtype = np.float32 if single else np.float64
     return [*(torch.from_numpy(np.asarray(part, dtype)) for part in parts[:-1]), torch.from_numpy(parts[-1])]
-
-
-def _is_intercepted(values: tuple[Any, ...]) -> bool:
-    """Tracers and transforms would take an answer from NumPy for a constant."""
-    return bool(
-        torch.overrides.has_torch_function(values)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def _is_plain(value: Any) -> bool:

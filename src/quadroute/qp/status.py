@@ -42,7 +42,10 @@ _ERRORS: dict[int, tuple[type[Exception], str]] = {
         SolveError,
         "there is no minimum: the objective is unbounded below along a direction in which A is singular",
     ),
-    NOT_FINITE: (ValueError, "the input holds NaN or infinity; only b may hold -inf, to fix a variable at 0"),
+    NOT_FINITE: (
+        ValueError,
+        "the input holds NaN or infinity, or is too large to multiply; only b may hold -inf",
+    ),
     NOT_SYMMETRIC: (ValueError, "A is not symmetric; pass (A + A.T) / 2 if that is what you mean"),
     NOT_CONVEX: (NotConvexError, "A is not positive semidefinite: it has a direction of negative curvature"),
 }

@@ -9,6 +9,7 @@ from torch import Tensor
 from quadroute.qp.gpu.solve_triton import adjoint_kernel, check_kernel, solve_kernel
 from quadroute.qp.gpu.tableau_triton import PADDING
 from quadroute.qp.precision import ASYMMETRY, DOUBLE_SLACK, EPSILON, FLAT, SINGLE_EPSILON, SINGLE_SLACK
+from quadroute.qp.problem import scale_of
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.status import NOT_CONVEX, NOT_FINITE, NOT_SYMMETRIC
 
@@ -122,9 +123,10 @@ def _checked(matrix: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
 
 def _checked_by_torch(matrix: Tensor, slack: float) -> tuple[Tensor, Tensor]:
     """For matrices too large for one block of registers."""
-    A, sizes = ((matrix + matrix.mT) * 0.5).contiguous(), matrix.diagonal(dim1=1, dim2=2).double().abs()
-    least = torch.where(sizes > 0, sizes, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=1.0)
-    unit = sizes.maximum(least).rsqrt()
+    A, unit = (
+        ((matrix + matrix.mT) * 0.5).contiguous(),
+        1 / scale_of(matrix.diagonal(dim1=1, dim2=2).double()),
+    )
     units = unit[:, :, None] * unit[:, None]
     skew, shifted = ((matrix - matrix.mT) * units).abs().amax((1, 2)), A * units
     shifted.diagonal(dim1=1, dim2=2).add_(slack)
