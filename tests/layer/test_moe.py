@@ -85,9 +85,9 @@ def test_decoded_tokens_match_a_naive_layer(monkeypatch, activation, tokens, top
 
 
 def test_uneven_bfloat16_groups_match_a_naive_layer():
-    moe, (x, ids) = layer("hash", experts=3).bfloat16(), batch(length=50, dtype=torch.bfloat16)
-    y, routing = moe(x, ids)
-    assert ((routing.load > 32) & (routing.load % 16 > 0)).any()
+    moe, (x, ids) = layer("hash", experts=8).bfloat16(), batch(length=50, dtype=torch.bfloat16)
+    y, routing = moe(x, ids // 45)
+    assert routing.load.max() - routing.load.min() > 96 and routing.load.max() % 16
     outputs = y, every_expert_on_every_token(moe, x, routing)
     gradients = (torch.autograd.grad(out.square().sum(), [x, *moe.parameters()]) for out in outputs)
     for ours, theirs in [outputs, *zip(*gradients, strict=True)]:

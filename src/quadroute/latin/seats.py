@@ -31,7 +31,7 @@ GROUP_BLOCKS = 32
 BLOCK_SHARE = 4
 # A seat's price is inverse to the seats left. It is in full only with PRICED_SPARE spare seats: with few,
 # capacity alone evens the loads. It climbs through a group, since only the final loads count.
-PRICED_SPARE = 24
+PRICED_SPARE = 12
 FIRST_PRICE = SCORE_UNIT // 2
 LAST_PRICE = 10 * SCORE_UNIT
 

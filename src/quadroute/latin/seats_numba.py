@@ -70,8 +70,8 @@ def _seat_groups(
             progress = (first - start) * 16 // length
             gain = (
                 (FIRST_PRICE + LAST_PRICE * progress**3 // 16**3)
-                * min(spare, PRICED_SPARE) ** 2
-                // PRICED_SPARE**2
+                * min(spare, PRICED_SPARE) ** 3
+                // PRICED_SPARE**3
             )
             for label in range(labels):
                 unclaimed[label] = free[label]

@@ -8,6 +8,6 @@ from quadroute.latin import seats_numba
 
 
 def seat(scores: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    on_host = [value.cpu() if isinstance(value, Tensor) else value for value in others]
+    on_host: list[Any] = [value.cpu() if isinstance(value, Tensor) else value for value in others]
     chosen, load = seats_numba.seat(scores.cpu(), *on_host)
     return chosen.to(scores.device), load.to(scores.device)

@@ -155,7 +155,7 @@ def _seat_group(
         )
         progress = (first - start) * 16 // length
         gain = FIRST_PRICE + LAST_PRICE * progress * progress * progress // 4096
-        gain = gain * plenty * plenty // (PRICED_SPARE * PRICED_SPARE)
+        gain = gain * plenty * plenty * plenty // (PRICED_SPARE * PRICED_SPARE * PRICED_SPARE)
         price = tl.minimum(gain * tl.minimum(spare + 2, 4096) // (free + 2), SCORE_LIMIT)
         state = price * LABEL_SPAN + tl.minimum(free, LABEL_SPAN - 1)
         seen = tl.reshape(

@@ -1,6 +1,6 @@
 """The experts' matrix products, on rows that are in equal groups (`ends` is None) or packed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -10,7 +10,10 @@ from torch.nn.functional import grouped_mm, pad
 from quadroute.runtime.memory import empty
 from quadroute.runtime.team import team_for
 
+Spans = list[tuple[int, slice]]  # experts, each with its rows
+
 _MAX_GROUPS = 1023  # of PyTorch's grouped kernel
+_KEPT_SHAPES = 96
 _ROW_MULTIPLE = 16
 _SMALL_PRODUCT = 2**29  # multiplications
 
@@ -44,15 +47,17 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
     if ends is None:
         torch.bmm(rows.view(experts, each, inner), matrices, out=result.view(experts, each, outer))
         return result
+    spans = [(expert, span) for expert, span in _spans(ends) if span.stop > span.start]
+    multiple = _row_multiple(rows, spans, outer)
 
     def product(expert: int, span: slice) -> None:
         left = rows[span]
-        if padding := _padding(left, outer):
-            result[span] = torch.mm(pad(left, (0, 0, 0, padding)), matrices[expert])[:-padding]
-        else:
+        if (padded := _padded(left, multiple)) is left:
             torch.mm(left, matrices[expert], out=result[span])
+        else:
+            result[span] = torch.mm(padded, matrices[expert])[: left.shape[0]]
 
-    _for_each(product, [(expert, span) for expert, span in _spans(ends) if span.stop > span.start], rows)
+    _for_each(product, spans, rows)
     return result
 
 
@@ -63,39 +68,49 @@ def _correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -
     result, each = empty(left, experts, inner, outer), rows // experts
     if ends is None:
         return torch.bmm(left.view(experts, each, inner).mT, right.view(experts, each, outer), out=result)
+    spans = _spans(ends)
+    multiple = _row_multiple(left, spans, outer)
 
     def product(expert: int, span: slice) -> None:
-        first, second = left[span], right[span]
-        if padding := _padding(first, outer):
-            first, second = pad(first, (0, 0, 0, padding)), pad(second, (0, 0, 0, padding))
-        torch.mm(first.T, second, out=result[expert])
+        torch.mm(_padded(left[span], multiple).T, _padded(right[span], multiple), out=result[expert])
 
-    _for_each(product, list(_spans(ends)), left)
+    _for_each(product, spans, left)
     return result
 
 
-def _spans(ends: Tensor) -> Iterable[tuple[int, slice]]:
-    """Each expert, and its rows."""
+def _spans(ends: Tensor) -> Spans:
     stops = ends.tolist()
-    return enumerate(map(slice, [0, *stops], stops))
+    return list(enumerate(map(slice, [0, *stops], stops)))
 
 
-def _padding(rows: Tensor, outer: int) -> int:
-    """On a CPU every new shape of a 16-bit product compiles a kernel, which outlasts a small product."""
-    count, inner = rows.shape
-    recompiles = rows.is_cpu and rows.itemsize == 2 and count > 2 * _ROW_MULTIPLE
-    return -count % _ROW_MULTIPLE if recompiles and count * inner * outer < _SMALL_PRODUCT else 0
+def _sizes(spans: Spans) -> list[int]:
+    return [span.stop - span.start for _, span in spans] or [0]
 
 
-def _for_each(product: Callable[[int, slice], None], spans: list[tuple[int, slice]], rows: Tensor) -> None:
+def _row_multiple(rows: Tensor, spans: Spans, outer: int) -> int:
+    """On a CPU each new shape of a 16-bit product compiles a kernel, which outlasts a small product.
+
+    Only so many kernels are kept, so loads that vary widely are rounded up.
+    """
+    sizes = _sizes(spans)
+    recompiles = rows.is_cpu and rows.itemsize == 2 and max(sizes) - min(sizes) > _KEPT_SHAPES
+    return _ROW_MULTIPLE if recompiles and min(sizes) * rows.shape[1] * outer < _SMALL_PRODUCT else 1
+
+
+def _padded(rows: Tensor, multiple: int) -> Tensor:
+    count = rows.shape[0]
+    return pad(rows, (0, 0, 0, -count % multiple)) if count % multiple and count > 2 * multiple else rows
+
+
+def _for_each(product: Callable[[int, slice], None], spans: Spans, rows: Tensor) -> None:
     def run(start: int, stop: int) -> None:
         with torch.inference_mode(), torch.autocast(rows.device.type, enabled=False):
             for expert, span in spans[start:stop]:
                 product(expert, span)
 
     # Whole products spread over threads better than parts of one do, if there are enough to go round.
-    sizes = [span.stop - span.start for _, span in spans]
-    if sizes and rows.is_cpu and 3 * torch.get_num_threads() * max(sizes) <= sum(sizes):
+    sizes = _sizes(spans)
+    if rows.is_cpu and 3 * torch.get_num_threads() * max(sizes) <= sum(sizes):
         team_for(run, len(spans))
     else:
         run(0, len(spans))

@@ -39,7 +39,7 @@ class CellTable(nn.Module):
         rng = np.random.default_rng(int(torch.randint(2**31, (), device="cpu")) if seed is None else seed)
         cells = latin_cells(num_experts, size) if design == "latin" else random_cells(num_experts, size, rng)
         shares = np.zeros(0) if token_counts is None else token_shares(token_counts)
-        spread = np.maximum(np.ceil(shares * num_experts / row_load), 1).astype(np.int64)
+        spread = np.maximum(np.ceil(shares * num_experts / (top_k * row_load)), 1).astype(np.int64)
         owned = pack(np.repeat(shares / spread, spread), cells, top_k, rng) if len(shares) else cells[0, :0]
         hashed = rng.permutation(cells)[: _HASHED_CELLS // num_experts].reshape(-1, size)
         names = rng.permutation(num_experts)
