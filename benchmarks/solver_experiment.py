@@ -9,9 +9,9 @@ kept, and the test set, which chooses nothing, gives every reported loss. Traine
 import argparse
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import daqp
@@ -29,11 +29,10 @@ from quadroute.experiments.race import SOLVER, Race
 from quadroute.experiments.rivals import RIVALS, Problems
 from quadroute.experiments.settings import Settings
 from quadroute.experiments.trainer import Trainer
-from quadroute.fitting.columns import column_problem
-from quadroute.fitting.fit import COLUMN_RIDGES, CURVATURES, GROUP_RIDGE, TEMPERATURE, routed_by
-from quadroute.fitting.groups import group_problem
+from quadroute.fitting.columns import RIDGES, TEMPERATURE, column_problem
+from quadroute.fitting.groups import RIDGE, group_problem
 from quadroute.fitting.probe import Probe
-from quadroute.fitting.routers import ColumnRouter, GroupRouter
+from quadroute.fitting.routers import ColumnRouter, GroupRouter, routed_by
 from quadroute.report.results import write_results
 from quadroute.routers.presets import ROUTERS
 from quadroute.text.corpus import load_corpus
@@ -43,11 +42,8 @@ BASELINES = {1: "switch", 2: "top-k"}
 CPU = torch.device("cpu")
 RIVAL_BUDGET = 500
 EQUAL_OBJECTIVE = 1e-9
-FITS = {
-    "columns": {"method": "columns"},
-    "groups, at most 2": {"method": "groups", "max_active": 2},
-    "groups, no limit": {"method": "groups", "max_active": EXPERTS},
-}
+RACE_CURVATURE = 2.0
+SCALES = (1.0, 0.9, 0.8, 0.7, 0.6, 0.5)
 
 
 @dataclass
@@ -61,6 +57,7 @@ class Task:
     test: list
     loss: object
     wrong: object
+    refits_kept: tuple = ()
 
     @property
     def moes(self):
@@ -69,11 +66,12 @@ class Task:
 
 def language_task(arguments, top_k, refit_every=0):
     settings = Settings(experts=EXPERTS, top_k=top_k, steps=arguments.steps, refit_every=refit_every)
-    text, test = (arguments.data / "wikitext-2" / f"{split}.txt" for split in ("train", "test"))
+    text, valid, test = (arguments.data / "wikitext-2" / f"{name}.txt" for name in ("train", "valid", "test"))
     shape = settings.shape
     corpus = load_corpus(
         text,
-        valid=test,
+        valid=valid,
+        test=test,
         vocab_size=shape.vocab_size,
         context=shape.context,
         batch=settings.batch,
@@ -89,9 +87,16 @@ def language_task(arguments, top_k, refit_every=0):
         with autocast("auto", CPU):
             return model.head(model.encode(windows[:, :-1].long())[0]).argmax(-1) != windows[:, 1:]
 
-    splits = (corpus.calibration[::2], corpus.calibration[1::2], corpus.valid[::8])
+    splits = (corpus.calibration, corpus.valid[::16], corpus.test[::8])
     batches = [list(windows.split(settings.batch)) for windows in splits]
-    return Task(f"WikiText-2, top-{top_k}", model.eval(), *batches, trainer.token_losses, wrong)
+    return Task(
+        f"WikiText-2, top-{top_k}",
+        model.eval(),
+        *batches,
+        trainer.token_losses,
+        wrong,
+        tuple(trainer.refits_kept),
+    )
 
 
 def image_task(arguments, top_k, stopped):
@@ -159,14 +164,14 @@ def last_layer_problems(task):
     """Problems that `fit_router` solves, each with the way that a solution becomes a router."""
     base, probe = task.moes[-1].router, Probe(task.model, task.moes[-1], task.fit, task.loss)
     losses = probe.losses()
-    for ridge in (COLUMN_RIDGES[0], COLUMN_RIDGES[-1]):
+    for ridge in (min(RIDGES), max(RIDGES)):
         A, b = column_problem(losses, temperature=TEMPERATURE, ridge=ridge)
         yield f"columns, ridge {ridge:g}", Problems(A, b), lambda x: ColumnRouter(base, x.T)
-    groups = group_problem(probe.slopes(), curvature=CURVATURES[1], ridge=GROUP_RIDGE)
+    groups = group_problem(probe.slopes(), curvature=RACE_CURVATURE, ridge=RIDGE)
     yield (
         "groups",
         Problems(groups.A, groups.b),
-        lambda x: GroupRouter.from_mixtures(base, groups.keys, x, EXPERTS),
+        lambda x: GroupRouter.from_mixtures(base, groups.keys, x[:, :-1], EXPERTS),
     )
 
 
@@ -233,13 +238,15 @@ def race_optimisers(task, problems, router_of, reference):
 
 def fit_whole_model(task, options, reference):
     """`fit_router` at its defaults. Every layer's fit is then put in place, rejected or not."""
-    task = Task(**{**vars(task), "model": deepcopy(task.model)})
+    task = replace(task, model=deepcopy(task.model))
     fit = qr.fit_router(task.model, task.fit, task.loss, held_out=task.held_out, **options)
     as_left, _ = judge(task, reference)
     for moe, layer in zip(task.moes, fit.layers, strict=True):
-        moe.router = layer.router
+        # A layer that did not move would differ only by rounding.
+        moe.router = layer.router if layer.moved else moe.router
     work = {"pivots": fit.pivots, "matvecs": fit.matvecs, "residual": fit.residual}
     return {
+        "moved": [layer.moved for layer in fit.layers],
         "kept": [layer.kept for layer in fit.layers],
         **work,
         "as_left": as_left,
@@ -247,15 +254,44 @@ def fit_whole_model(task, options, reference):
     }
 
 
+@contextmanager
+def scaled(task, scale):
+    with ExitStack() as stack:
+        for moe in task.moes:
+            stack.enter_context(moe.register_forward_hook(lambda _, __, out: (scale * out[0], out[1])))
+        yield
+
+
+@torch.no_grad()
+def one_scale(task, reference):
+    """A control with no solver: every MoE's output times the one number that is best on `task.fit`."""
+
+    def loss_at(scale):
+        with scaled(task, scale):
+            return sum(task.loss(task.model, batch).sum() for batch in task.fit)
+
+    scale = min(SCALES, key=loss_at)
+    with scaled(task, scale):
+        return {"scale": scale, **judge(task, reference)[0]}
+
+
+def fit_options(top_k):
+    limits = {f"groups, at most {most}": most for most in range(top_k, 3)} | {"groups, no limit": EXPERTS}
+    return {"columns": {}} | {name: {"method": "groups", "max_active": most} for name, most in limits.items()}
+
+
 def study(task):
     print(task.name, flush=True)
-    trained, reference = judge(task)
+    (trained, reference), top_k = judge(task), task.moes[0].router.top_k
     return {
         "name": task.name,
-        "top_k": task.moes[0].router.top_k,
+        "top_k": top_k,
         "trained": trained,
         "races": {name: race_optimisers(task, *race, reference) for name, *race in last_layer_problems(task)},
-        "fits": {name: fit_whole_model(task, options, reference) for name, options in FITS.items()},
+        "fits": {
+            name: fit_whole_model(task, options, reference) for name, options in fit_options(top_k).items()
+        },
+        "one_scale": one_scale(task, reference),
     }
 
 
@@ -266,14 +302,15 @@ def main():
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("QUADROUTE_DATA", ".")))
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "solver.json")
     parser.add_argument("--models", type=Path, default=Path("runs", "solver-experiment"))
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=1400)
     arguments = parser.parse_args()
     arguments.models.mkdir(parents=True, exist_ok=True)
     tasks = [study(image_task(arguments, top_k, stopped)) for stopped in (True, False) for top_k in BASELINES]
     tasks += [study(language_task(arguments, top_k)) for top_k in BASELINES]
     every = arguments.steps // 4
     _, reference = judge(language_task(arguments, 1))
-    alternating = {"refit_every": every, **judge(language_task(arguments, 1, every), reference)[0]}
+    refitted = language_task(arguments, 1, every)
+    alternating = {"refit_every": every, "kept": refitted.refits_kept, **judge(refitted, reference)[0]}
     setup = {
         "machine": describe_machine("auto", CPU),
         "steps": arguments.steps,

@@ -18,15 +18,17 @@ def relative_loss(task, figures):
 
 
 def matvec_criterion(solver, rival):
-    ratios = [
-        (rows[rival]["matvecs_to_equal"] or solver["rival_budget"]) / rows[SOLVER]["matvecs_to_equal"]
+    counts = [
+        (rows[rival]["matvecs_to_equal"] or solver["rival_budget"], rows[SOLVER]["matvecs_to_equal"])
         for _, _, rows in races(solver)
     ]
-    wins = sum(ratio >= 2 for ratio in ratios)
+    ratios = [theirs / ours for theirs, ours in counts]
+    lost = [theirs for theirs, ours in counts if theirs < 2 * ours]
     capped = any(rows[rival]["matvecs_to_equal"] is None for _, _, rows in races(solver))
     needs = f"{min(ratios):.1f} to {'over ' * capped}{max(ratios):.1f}"
-    figure = f"in {wins} of {len(ratios)} cases; it needs {needs} times as many"
-    return [f"Equal objective in half the matvecs of {rival}", judged(wins == len(ratios), figure)]
+    figure = f"in {len(ratios) - len(lost)} of {len(ratios)} cases; it needs {needs} times as many"
+    figure += f". In the other {len(lost)} it needs at most {max(lost):.0f} matvecs" if lost else ""
+    return [f"Equal objective in half the matvecs of {rival}", judged(not lost, figure)]
 
 
 def harm_criterion(solver, stage, name):
@@ -36,8 +38,10 @@ def harm_criterion(solver, stage, name):
         figure: sum(f[f"{figure}_change"] > 2 * f[f"{figure}_change_se"] for f in found)
         for figure, found in rises.items()
     }
+    changed = sum(figures["loss_change"] != 0 for _, figures in fits)
     figure = (
-        f"of {len(fits)} fits, loss rose in {len(rises['loss'])} and error in {len(rises['error'])} "
+        f"of {len(fits)} fits, {changed} changed the model; loss rose in {len(rises['loss'])} "
+        f"and error in {len(rises['error'])} "
         f"({clear['loss']} and {clear['error']} by over two standard errors); the worst changes were "
         f"{max(relative_loss(*fit) for fit in fits):+.2%} and "
         f"{100 * max(f['error_change'] for _, f in fits):+.2f} points"
@@ -45,18 +49,19 @@ def harm_criterion(solver, stage, name):
     return [name, judged(not any(rises.values()), figure)]
 
 
+def gain_criterion(solver, name, *, overfitted):
+    gains = {
+        task["name"]: relative_loss(task, task["fits"][f"groups, at most {task['top_k']}"]["as_left"])
+        for task in solver["tasks"]
+        if ("overfitted" in task["name"]) == overfitted
+    }
+    figure = "; ".join(f"{gain:+.2%} ({model})" for model, gain in gains.items())
+    return [name, judged(min(gains.values()) <= -0.01, figure)]
+
+
 def solver_criteria(solver):
     ours = [rows[SOLVER] for _, _, rows in races(solver)]
     negative, off = (max(row[figure] for row in ours) for figure in ("negative", "sum_error"))
-    gains = {
-        task["name"]: min(
-            relative_loss(task, fit["as_left"])
-            for fit in task["fits"].values()
-            if fit["as_left"]["active_experts"] <= 2
-        )
-        for task in solver["tasks"]
-        if task["top_k"] == 2
-    }
     sparse = [
         (rows[SOLVER], rows["softmax descent"]) for _, method, rows in races(solver) if method == "groups"
     ]
@@ -75,14 +80,12 @@ def solver_criteria(solver):
         ],
         harm_criterion(solver, "as_left", "No rise in test loss or error, as `fit_router` leaves the model"),
         harm_criterion(solver, "all_fits", "The same with rejected fits put in place"),
-        [
-            "Some fit lowers loss by 1% with two experts active, against a model trained with two",
-            judged(
-                min(gains.values()) <= -0.01,
-                f"on {sum(gain <= -0.01 for gain in gains.values())} of {len(gains)} models, with "
-                + "; ".join(f"{gain:+.2%} ({name})" for name, gain in gains.items()),
-            ),
-        ],
+        gain_criterion(
+            solver,
+            "A fit lowers an overfitted model's loss by 1%, with only its own one or two experts active",
+            overfitted=True,
+        ),
+        gain_criterion(solver, "The same for a well-trained model", overfitted=False),
         [
             "Sparser and cheaper than a softmax mixture",
             judged(
@@ -124,10 +127,12 @@ def fits_table(solver):
             ]
         )
         rows += [
-            ["", name, f"{sum(fit['kept'])} of {len(fit['kept'])}", *outcome(task, fit["all_fits"])]
+            ["", name, f"{sum(fit['moved'])}, {sum(fit['kept'])}", *outcome(task, fit["all_fits"])]
             for name, fit in task["fits"].items()
         ]
-    return Table(["model", "fit", "layers kept", *OUTCOME], rows, labels=2)
+        control = task["one_scale"]
+        rows.append(["", f"no fit, output x {control['scale']:g}", "", *outcome(task, control)])
+    return Table(["model", "fit", "layers moved, kept", *OUTCOME], rows, labels=2)
 
 
 def matvecs_table(solver):
@@ -185,30 +190,35 @@ def solver_details(solver):
     return [
         "## The solver experiment",
         "```\npython benchmarks/solver_experiment.py\n```",
-        f"16 frozen experts, one seed ({solver['machine']}). The language model is the one above, "
-        f"trained for {solver['steps']} steps, and an "
-        "eighth of its test text is used. The classifier is an MLP with one MoE layer, trained on 17,000 "
-        "CIFAR-100 images, either for 10 epochs, by when it has overfitted, or to its best epoch. Top-1 "
-        "models were trained with Switch, and top-2 models with softmax top-2. Fits use examples that "
-        "training did not (6,000 images, or up to 16,384 tokens), a third set decides whether they are "
-        "kept, and the test set chooses nothing.",
+        f"16 frozen experts, one seed ({solver['machine']}). The language model has two layers and is the "
+        f"one above, trained for {solver['steps']:,} steps; an eighth of its test text is used. The "
+        "classifier is an MLP with one MoE layer, trained on 17,000 CIFAR-100 images, either for 10 epochs, "
+        "by when it has overfitted, or to its best epoch. Top-1 models were trained with Switch, and top-2 "
+        "models with softmax top-2. Fits use examples that training did not (6,000 images, or 32,768 "
+        "tokens), a third set decides whether they are kept, and the test set chooses nothing.",
         "### What a refit does",
-        "`fit_router` at its defaults, with every layer's fit in place, also where it was rejected.",
+        "`fit_router` at its defaults, with every layer's fit in place, also where it was rejected. A layer "
+        "moves only if cross-validation finds a clear gain; otherwise its fit is no change. Each model's "
+        "last row is a control with no solver: every MoE's output times one number, chosen on the same "
+        "examples. It shows how much of a gain is only the calming of an overconfident layer.",
         fits_table(solver),
-        f"Refitting by columns every {alternating['refit_every']} steps of training changed the test loss "
-        f"of the top-1 language model by {relative_loss(text, alternating):+.2%}.",
+        f"Refitting by columns every {alternating['refit_every']} steps of training kept "
+        f"{sum(alternating['kept'])} of {len(alternating['kept'])} fits, and changed the test loss of the "
+        f"top-1 language model by {relative_loss(text, alternating):+.2%}.",
         "### Matvecs to equal objective",
         f"Mean matvecs a problem, in the last layer, until {solver['equal_objective']:g} of the starting "
         "point's excess objective is left. All start at the centre of the simplex. Each rival gets the "
         "largest eigenvalue for free, and the best of 8 or more step sizes in hindsight. The solver's "
         "count includes its certificate. Columns are shown at the least and the greatest ridge that "
         "`fit_router` tries; the greatest makes A nearly a multiple of the identity, where one gradient "
-        "step is almost exact.",
+        "step is almost exact. Half of four products is one gradient and the certificate, so no method that "
+        "checks its answer can meet the target there.",
         matvecs_table(solver),
         "![Objective against matvecs](solver-race.svg)",
         "### At equal router FLOPs",
         "The rivals stop after as many matvecs as the solver took. DAQP is a dense active-set solver, run "
-        "to the end. Group mixtures have no limit on experts here. The other models are in "
+        "to the end. These are single solves, with no cross-validation and no limit on a group's experts, so "
+        "some raise the loss. The other models are in "
         "`benchmarks/results/solver.json`.",
         *(
             equal_flops_table(task)
