@@ -7,6 +7,7 @@ import quadroute as qr
 from quadroute.cli import main
 from quadroute.pretrained.calibration import gather_windows
 from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.report.inspection import budget_table
 from tests.pretrained.tiny import save, tiny_model
 
 
@@ -32,6 +33,12 @@ def test_loads_are_the_stock_routers_and_planted_faults_are_found(text, tmp_path
     ].similarity > 0.9
     assert layer.top_k_errors[1] > layer.top_k_errors[2] > 1e-4 > layer.top_k_errors[3]
     assert layer.expert_errors[3] > layer.expert_errors[5] > 1e-4 > layer.expert_errors[7]
+
+
+def test_the_table_prices_the_round_shares_of_the_experts(text, tmp_path):
+    source = save(tiny_model("mixtral", num_local_experts=32, num_hidden_layers=1), tmp_path / "source")
+    rows = budget_table(qr.inspect(source, text, tokens=256, out=tmp_path / "out")).rows
+    assert [row[0] for row in rows[2:]] == [f"--keep-experts {count}" for count in range(28, 0, -4)]
 
 
 def test_the_command_skips_dense_layers_and_keeps_markup_as_text(text, tmp_path, capsys):

@@ -1,8 +1,11 @@
 """Calibration text from the model itself, for users who bring none."""
 
+from contextlib import closing
 from math import ceil
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from quadroute.pretrained.checkpoint import Checkpoint
@@ -43,10 +46,24 @@ def sample_windows(
     model = checkpoint.load_whole(device)
     # With no end token, a document that ends is followed by another, as in pretraining.
     model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
-    rows = []
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
-        for batch in track(prompts.tensor_split(ceil(len(prompts) / _BATCH)), "Sampling text"):
-            rows += model.generate(batch, attention_mask=torch.ones_like(batch)).tolist()
+        rows = _continued(model, prompts, length)
     windows = (Window(ids, [False] + [True] * (len(ids) - 1), source) for source, ids in enumerate(rows))
     return [[next(windows) for _ in range(count)] for count in counts]
+
+
+def _continued(model: Any, prompts: Tensor, length: int) -> list[list[int]]:
+    """The bar moves with each token: one batch takes minutes on a CPU."""
+    batches, rows = prompts.tensor_split(ceil(len(prompts) / _BATCH)), []
+    with closing(track(range(len(batches) * (length - prompts.shape[1])), "Sampling text")) as steps:
+
+        def tick(_: Tensor, scores: Tensor) -> Tensor:
+            next(steps, None)
+            return scores
+
+        for batch in batches:
+            rows += model.generate(
+                batch, attention_mask=torch.ones_like(batch), logits_processor=[tick]
+            ).tolist()
+    return rows

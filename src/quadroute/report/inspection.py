@@ -15,7 +15,7 @@ from quadroute.report.page import Page, Section
 from quadroute.report.picture import Picture, picture
 from quadroute.report.table import Table, cell
 
-_MOST_COUNTS = 8
+_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,16 @@ def layer_table(result: Inspection) -> Table:
 
 def budget_table(result: Inspection) -> Table:
     first = result.layers[0]
-    counts = sorted(first.expert_errors, reverse=True)[1:]
-    step = -(-len(counts) // _MOST_COUNTS) or 1
+    possible = sorted(first.expert_errors, reverse=True)[1:]
+    # The counts that people ask for are round shares of the whole: the nearest to each eighth.
+    shares = [result.experts * part / _PARTS for part in range(_PARTS - 1, 0, -1)]
+    counts = dict.fromkeys(min(possible, key=lambda n: abs(n - share)) for share in shares if possible)
     options = [
         *(
             (f"--top-k {k}", [each.top_k_errors[k] for each in result.layers])
             for k in range(result.top_k - 1, 0, -1)
         ),
-        *(
-            (f"--keep-experts {n}", [each.expert_errors[n] for each in result.layers])
-            for n in counts[step - 1 :: step]
-        ),
+        *((f"--keep-experts {n}", [each.expert_errors[n] for each in result.layers]) for n in counts),
     ]
     rows = [[option, cell(mean(errors), ".2%"), cell(max(errors), ".2%")] for option, errors in options]
     caption = "Predicted relative squared error of a layer's output, before shrink's repairs."

@@ -1,7 +1,7 @@
 """Progress bars, on standard error and only when that is a terminal."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import TypeVar
 
 from rich.console import Console
@@ -13,7 +13,7 @@ from quadroute.runtime.processes import leads
 T = TypeVar("T")
 
 
-def track(items: Iterable[T], description: str, *, total: int | None = None) -> Iterator[T]:
+def track(items: Iterable[T], description: str, *, total: int | None = None) -> Generator[T, None, None]:
     """Yield `items` under a bar that disappears when they end."""
     with Progress(
         TextColumn("{task.description}", markup=False),
