@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import timeit
+from collections import deque
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -71,11 +72,12 @@ def write_text(path, size):
     return path
 
 
-def read_lines(path):
+def read(path):
     with path.open(encoding="utf-8") as file:
-        for line in file:
-            if path.suffix == ".jsonl":
-                json.loads(line)
+        if path.suffix == ".jsonl":
+            deque(map(json.loads, file), maxlen=0)
+        while file.read(1 << 16):
+            pass
 
 
 def step_seconds(text, router):
@@ -122,7 +124,7 @@ def training(folder, text):
     for name, kind in (("large.txt", "text"), ("large.jsonl", "JSON Lines")):
         large = write_text(folder / name, 5 * 10**8)
         ours, peak = command(folder, "train", large, f"--steps={STEPS}")
-        theirs = imports + STEPS * step["latin"] + seconds(partial(read_lines, large))
+        theirs = imports + STEPS * step["latin"] + seconds(partial(read, large))
         yield (
             "`quadroute train`",
             f"500 MB of {kind}, {STEPS} steps, {peak}",
