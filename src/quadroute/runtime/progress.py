@@ -15,6 +15,10 @@ T = TypeVar("T")
 
 def track(items: Iterable[T], description: str, *, total: int | None = None) -> Generator[T, None, None]:
     """Yield `items` under a bar that disappears when they end."""
+    # Some releases of Rich print a blank line for a bar that is disabled.
+    if not (sys.stderr.isatty() and leads()):
+        yield from items
+        return
     with Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -22,7 +26,6 @@ def track(items: Iterable[T], description: str, *, total: int | None = None) -> 
         TimeRemainingColumn(),
         console=Console(stderr=True),
         transient=True,
-        disable=not (sys.stderr.isatty() and leads()),
     ) as bar:
         yield from bar.track(items, total=total, description=printable(description))
 
