@@ -151,4 +151,5 @@ def test_large_batches_on_a_gpu_never_wait_for_the_host(size, dtype):
             torch.cuda.set_sync_debug_mode("default")
     assert solution.solved.all() and gradient.isfinite().all()
     # The kernel stops at `tol`, and x can be off by that times the condition number, about 40.
-    torch.testing.assert_close(solution.x.cpu(), qr.solve(A, b, simplex=True).x, atol=40 * 1e-5, rtol=0)
+    tol = 1e-5 if dtype == torch.float32 else 1e-10
+    torch.testing.assert_close(solution.x.cpu(), qr.solve(A, b, simplex=True).x, atol=40 * tol, rtol=0)

@@ -178,3 +178,15 @@ def test_least_squares_needs_a_transpose_and_a_nonnegative_ridge():
         qr.nnls(qr.Operator(lambda x: x, (2, 2)), torch.ones(2))
     with pytest.raises(ValueError, match="transpose"):
         qr.nnls(LinearOperator((2, 2), lambda x: x), np.ones(2))
+
+
+@pytest.mark.parametrize("method", ["direct", "cg"])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_column_that_underflows_counts_as_zero_unless_all_do(method, form):
+    Z = np.random.default_rng(0).random((9, 3))
+    y = Z[:, :2].sum(1)
+    for scale in (0, 1e-155, 1e-162, 1e-200):
+        np.testing.assert_allclose(qr.nnls(form(Z * [1, 1, scale]), y, method=method).x, [1, 1, 0], atol=1e-8)
+    assert not qr.nnls(form(Z * 0), y, method=method).x.any()
+    with pytest.raises(ValueError, match="underflows"):
+        qr.nnls(form(Z * 1e-170), y * 1e-170, method=method)

@@ -135,7 +135,7 @@ def _seated(
     wishes = torch.zeros_like(preferences).scatter_add(1, experts.clamp_min(0), weights)
     ranks = (wishes > 0) * base.prior + preferences.detach() * _LEAST_PREFERENCE + wishes.detach()
     scores, candidates = ranks.float().topk(base.candidates)
-    experts, _, capacity = base._seat(scores, candidates.int(), tokens)
+    experts, _, capacity = base.take_seats(scores, candidates.int(), tokens)
     granted = wishes.gather(1, experts.clamp_min(0))
     owed = (weights.sum(1, keepdim=True) - granted.sum(1, keepdim=True)).clamp_min(0)
     return experts, granted + owed * shares((granted == 0).float()), capacity

@@ -10,9 +10,11 @@ from quadroute.qp.descent import Descent
 from quadroute.qp.dual import dual_start
 from quadroute.qp.faces import CholeskyFaces
 from quadroute.qp.feasibility import feasible_points
+from quadroute.qp.hessian import Hessian
 from quadroute.qp.kernel.batch import solve_batch
 from quadroute.qp.kernel.products import normal_equations
-from quadroute.qp.matrices import CPU, as_tensor
+from quadroute.qp.matrices import CPU, as_matrix, as_tensor
+from quadroute.qp.precision import LEAST_SQUARE
 from quadroute.qp.problem import Problem, build_problem
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.status import INACCURATE, NOT_CONVEX, OPTIMAL
@@ -28,6 +30,10 @@ _AIM = 1e-13
 def solve_direct(batch: Batch, settings: Settings) -> Outcome:
     """`batch` holds float64 arrays, and a dense stack or a `Matrix`."""
     A, b = normal_equations(batch.matrix, batch.vector, settings)
+    if settings.gram and A.diagonal(0, 1, 2).min() < LEAST_SQUARE:
+        hessian = Hessian(as_matrix(batch.matrix, batch.vector), True, settings.ridge)
+        diagonal = torch.from_numpy(A).diagonal(0, 1, 2)
+        diagonal.copy_(hessian.without_underflow(diagonal.to(hessian.matrix.device)))
     unfit = None
     if batch.B is not None:
         start, unfit = feasible_points(batch.B, batch.c, b != -np.inf, batch.start, settings.tol)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quadroute.qp.matrices import Matrix
+from quadroute.qp.precision import EPSILON, LEAST_SQUARE
 
 _EQUILIBRATION_ROUNDS, _PROBES = 6, 2
 
@@ -61,13 +62,22 @@ class Hessian:
         """The diagonal or a stand-in of about its size, and the products that it cost."""
         known = self.matrix.diagonal(self.gram)
         if known is not None:
-            return known + self.ridge, 0
+            return self.without_underflow(known + self.ridge), 0
         rows = self.times(self.noise(1)).abs()
         if _is_even(rows):
             return rows.square().mean().sqrt().expand(1, self.size), 1
         if self.size <= 4 * _EQUILIBRATION_ROUNDS * _PROBES:
             return self.dense().diagonal(dim1=1, dim2=2), 1 + self.size
         return self._equilibrate(), 1 + _EQUILIBRATION_ROUNDS * _PROBES
+
+    def without_underflow(self, diagonal: Tensor) -> Tensor:
+        """Take a column of Z whose square underflows for zero, provided that it is nothing beside another."""
+        if not self.gram or not (lost := diagonal < LEAST_SQUARE).any():
+            return diagonal
+        missed = lost & (diagonal.amax(1, keepdim=True) * EPSILON**2 < LEAST_SQUARE)
+        if missed.any() and self.matrix.times(self.noise(1) * missed).abs().amax() > 0:
+            raise ValueError("the columns of Z are so short that Z'Z underflows; rescale Z and y")
+        return diagonal.masked_fill(lost, 0)
 
     def _equilibrate(self) -> Tensor:
         """Ruiz's scaling, with row norms from random products. Each round halves the error's logarithm."""

@@ -1,6 +1,8 @@
 """The thresholds that every path shares. Sizes are in variables scaled to a unit diagonal."""
 
 EPSILON, SINGLE_EPSILON = 2.0**-52, 2.0**-23
+# The inverse of a smaller diagonal entry, before scaling, is close to overflow.
+LEAST_SQUARE = 1e-300
 
 DOUBLE_TOL, SINGLE_TOL = 1e-10, 1e-5
 

@@ -94,7 +94,7 @@ class LatinRouter(LinearRouter):
         if not (self.training and self.seats):
             weights, probabilities, _ = weigher(experts)
             return Choice(experts, weights, probabilities=probabilities, candidates=candidates, load=wanted)
-        experts, load, capacity = self._seat(scores, candidates, tokens)
+        experts, load, capacity = self.take_seats(scores, candidates, tokens)
         weights, probabilities, forced = weigher(experts)
         forced = forced / (max(x.shape[0], 1) if mask is None else tokens.count.clamp(min=1))
         return Choice(experts, weights, None, capacity, probabilities, candidates, wanted, forced, load=load)
@@ -106,7 +106,8 @@ class LatinRouter(LinearRouter):
         self.log_load.copy_(average.log().where(mean > 0, self.log_load))
         self.nudge_bias(signal, self.bias_rate)
 
-    def _seat(self, scores: Tensor, candidates: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, int]:
+    def take_seats(self, scores: Tensor, candidates: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, int]:
+        """Seat tokens among any (T, C) `candidates`. Returns their experts, the loads and the capacity."""
         count, sizes = scores.shape[0], (self.top_k, self.num_experts, per_mille(self.capacity_factor))
         queue = (None, None) if tokens.mask is None else (tokens.order, tokens.count)
         experts, load = seat(scores, candidates, *queue, tokens.rows, *sizes)
