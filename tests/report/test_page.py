@@ -27,6 +27,11 @@ def test_logarithmic_ticks_are_plain_numbers():
     assert "$" not in re.sub("<!--.*?-->", "", svg)
 
 
+def test_a_label_in_any_script_is_drawn_without_a_warning(recwarn):
+    assert "é 字" in picture("", lambda axes: axes.set_title("é 字")).svg
+    assert not [warning for warning in recwarn if "Glyph" in str(warning.message)]
+
+
 def test_the_terminal_shows_markup_and_control_characters_as_text(capsys):
     print_table(Table(["name", "value"], [[MARKUP + "\x1b[2J", cell(None)]]))
     shown = capsys.readouterr().out

@@ -10,6 +10,7 @@ from quadroute.pretrained.quality import Estimate, Quality
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import picture
 from quadroute.report.table import Table, cell
+from quadroute.runtime.printable import printable
 
 _MEASURES = (
     ("KL divergence", "kl", ".4f"),
@@ -59,7 +60,7 @@ def evaluation_page(result: Evaluation) -> Page:
             axes.barh(row, kl.value, color="C0")
             if kl.low is not None and kl.high is not None:
                 axes.plot([kl.low, kl.high], [row, row], color="black")
-        axes.set_yticks(range(len(worst)), [ascii(Path(name).name[-24:])[1:-1] for name in worst])
+        axes.set_yticks(range(len(worst)), [printable(Path(name).name[-24:]) for name in worst])
         axes.set_xlabel("KL divergence from the original (nats a token)")
 
     method = (
@@ -67,8 +68,9 @@ def evaluation_page(result: Evaluation) -> Page:
         "Intervals come from resampling whole passages or conversations."
     )
     chart = picture("KL divergence by file, with 95% intervals.", draw, size=(4.4, 1.2 + 0.25 * len(worst)))
+    opening = f"They differ most on {worst[-1]}, where" if len(worst) > 1 else f"On {worst[-1]},"
     return Page(
         f"{result.candidate} against {result.original}",
-        [f"They differ most on {worst[-1]}, where {describe_quality(result.files[worst[-1]])}."],
+        [f"{opening} {describe_quality(result.files[worst[-1]])}."],
         [Section("Quality by file", [method, quality_table(result.files), chart])],
     )

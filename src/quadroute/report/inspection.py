@@ -81,11 +81,12 @@ def budget_table(result: Inspection) -> Table:
 def inspection_page(result: Inspection) -> Page:
     layers = result.layers
     worst = max(layers, key=lambda layer: layer.max_violation)
+    unreached = sum(len(layer.unreached) for layer in layers)
     verdict = [
         f"{len(layers)} layers of {result.experts} experts, top-{result.top_k}, {result.tokens:,} tokens.",
         f"Load is least even in layer {worst.index}, whose busiest expert takes "
         f"{1 + worst.max_violation:.1f} times the mean.",
-        f"{sum(len(layer.unreached) for layer in layers)} experts were never reached.",
+        f"Experts never reached: {unreached}." if unreached else "Every expert was reached.",
     ]
     errors = [
         _curves("Error at each top-k.", "top-k", [layer.top_k_errors for layer in layers]),

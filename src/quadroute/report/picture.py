@@ -1,5 +1,6 @@
 """Matplotlib charts as SVG, in one style and at a size that a phone can show."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from io import StringIO
@@ -52,7 +53,9 @@ def picture(
     caption: str, draw: Callable[[Axes], object], *, size: tuple[float, float] = (4.4, 3.2)
 ) -> Picture:
     """Call `draw` on fresh axes of `size` inches."""
-    with rc_context(_STYLE):
+    with rc_context(_STYLE), warnings.catch_warnings():
+        # Text stays text in the SVG, so the browser's fonts draw what matplotlib's lack.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=size, layout="constrained")
         axes = figure.add_subplot()
         draw(axes)

@@ -11,7 +11,6 @@ from torch import Tensor
 from quadroute.text.documents import PASSAGE_CHARACTERS, Document
 from quadroute.text.sample import sample_documents
 
-BYTES = 256
 _TRAINING_CHARACTERS = 1 << 21
 _PIECES_PER_CALL = 128
 
