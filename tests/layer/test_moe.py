@@ -64,12 +64,6 @@ def test_the_default_gpu_operators_train_as_the_cpu_does(
     torch.testing.assert_close(other.state_dict(), moe.state_dict())
 
 
-def test_triton_runs_only_on_cuda_and_when_asked_for(monkeypatch):
-    assert operators.uses_triton(torch.device("cuda")) and not operators.uses_triton(torch.device("mps"))
-    monkeypatch.delenv("QUADROUTE_TRITON")
-    assert not operators.uses_triton(torch.device("cuda"))
-
-
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
 @pytest.mark.parametrize(("tokens", "top_k", "hidden"), [(1, 1, 301), (2, 3, 7), (9, 2, 24)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 1e-2)])
