@@ -1,7 +1,7 @@
 """The Latin experiment: every router on WikiText-2, at equal expert FLOPs and its own best learning rate.
 
-    python benchmarks/latin_experiment.py --device cuda --workers 8 --streams 6
-    python benchmarks/latin_experiment.py --device cpu --plan short --steps 400 --thin 4
+    QUADROUTE_TRITON=1 python benchmarks/latin_experiment.py --device cuda --workers 8 --streams 6
+    python benchmarks/latin_experiment.py --device cpu --workers 2
 
 Rates are chosen on valid.txt with seed 0, and perplexity is reported on test.txt. The results file is
 rewritten as runs finish, and a second call does only what it lacks. Step times come from a pass of
@@ -24,14 +24,16 @@ from statistics import median
 import torch
 
 from quadroute.experiments.contestants import Contestant
-from quadroute.experiments.layer_time import clock, layer_times
+from quadroute.experiments.layer_time import layer_times
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import measure
 from quadroute.experiments.settings import SIZES, Settings
 from quadroute.experiments.trainer import Trainer
 from quadroute.report.results import read_results, write_results
 from quadroute.routers.presets import ROUTERS
-from quadroute.runtime.device import pick_device
+from quadroute.routers.scoring import LOGIT_SCALE
+from quadroute.routers.topk import TopKRouter
+from quadroute.runtime.device import clock, pick_device
 from quadroute.text.corpus import load_corpus
 
 HEADLINE = [(8, 1), (8, 2), (64, 4)]
@@ -44,8 +46,22 @@ ABLATIONS = {
     "latin, neither": {"seats": False, "tau": 0.0, "bias_rate": 0.0},
 }
 SIMPLEX = {"simplex": {}, "simplex, overlap 0.5": {"overlap": 0.5}}
+SLOW_SWITCH = "switch, slow logits"
+
+
+class SlowSwitch(TopKRouter):
+    """Switch with Latin's scale on its logits, so that the baseline has that tuning too."""
+
+    def __init__(self, dim, num_experts, top_k):
+        super().__init__(dim, num_experts, top_k, noise=0.01 * LOGIT_SCALE, capacity_factor=1.25)
+
+    def logits(self, x):
+        return LOGIT_SCALE * super().logits(x)
+
+
 FACTORIES = {
     **ROUTERS,
+    SLOW_SWITCH: SlowSwitch,
     **{name: partial(ROUTERS["latin"], **options) for name, options in ABLATIONS.items()},
     **{name: partial(ROUTERS["simplex"], **options) for name, options in SIMPLEX.items()},
     "dense": None,
@@ -87,10 +103,10 @@ def seeds(job):
     return [replace(job, seed=seed) for seed in range(SEEDS)]
 
 
-def full_plan(steps, done):
+def plan(steps, done):
     """Every router and shape at its own rate. Returns the runs that are wanted now, done or not."""
     rows = [(router, *shape) for shape in HEADLINE + OTHER_SHAPES for router in COMPARED]
-    rows += [("dense", 8, 1), ("top-k", 8, 2), *((name, 8, 2) for name in SIMPLEX)]
+    rows += [("dense", 8, 1), (SLOW_SWITCH, 8, 1), ("top-k", 8, 2), *((name, 8, 2) for name in SIMPLEX)]
     rows += [(router, 64, 1) for router in ("latin", "loss-free", "quantile")]
     jobs = []
     for router, *shape in rows:
@@ -98,37 +114,12 @@ def full_plan(steps, done):
         jobs += missing
         if best and tuple(shape) in HEADLINE:
             jobs += seeds(best)
-        if best and tuple(shape) == HEADLINE[0]:
+        if best and tuple(shape) == HEADLINE[0] and router != SLOW_SWITCH:
             jobs += [replace(best, steps=LONGER * steps)]
         if best and router == "latin" and tuple(shape) in (HEADLINE[0], HEADLINE[-1]):
-            jobs += [job for name in ABLATIONS for job in seeds(replace(best, router=name))]
+            ablations = [replace(best, router=name) for name in ABLATIONS]
+            jobs += [job for row in ablations for job in (seeds(row) if row.top_k == 1 else [row])]
     return jobs
-
-
-def short_plan(steps, done):
-    """For a CPU: the most important runs first, all at one learning rate."""
-
-    def at(shape, *routers):
-        return [Job(router, *shape, steps, FIRST_RATES[0]) for router in routers]
-
-    first = at((8, 1), *COMPARED, "dense")
-    baselines = [job for job in first if job in done and not job.router.startswith("latin")]
-    strongest = sorted(baselines, key=lambda job: done[job]["valid_perplexity"] or 1e9)
-    rivals = dict.fromkeys(["latin", "switch", *(job.router for job in strongest[:1])])
-    return [
-        *first,
-        *at((8, 2), "top-k", *SIMPLEX),
-        *(job for shape in [(64, 1), (64, 4)] for job in at(shape, "latin", "loss-free", "quantile")),
-        *(job for shape in HEADLINE[1:] for job in at(shape, *rivals)),
-        *(job for row in at((8, 1), *rivals) for job in seeds(row)),
-        *at((8, 1), *ABLATIONS),
-        *(replace(job, steps=LONGER * steps) for job in at((8, 1), *rivals)),
-        *(job for shape in OTHER_SHAPES for job in at(shape, *rivals)),
-        *(job for shape in HEADLINE for job in at(shape, *COMPARED)),
-    ]
-
-
-PLANS = {"full": full_plan, "short": short_plan}
 
 
 def make_trainer(job, corpus, size):
@@ -137,6 +128,8 @@ def make_trainer(job, corpus, size):
         experts=job.experts, top_k=job.top_k, steps=job.steps, size=size, refit="none", cuda_graph=graph
     )
     model = Contestant(job.router, FACTORIES[job.router]).build(settings, corpus, job.seed)
+    for moe in model.moes:
+        moe.dispatch = "fixed"  # A router with a capacity is padded to it on a CPU too, as on a GPU.
     return Trainer(model, corpus, settings, learning_rate=job.learning_rate, seed=job.seed)
 
 
@@ -172,6 +165,7 @@ def record(job, trainer):
     return {
         **figures,
         **asdict(job),
+        "machine": describe_machine("auto", trainer.device),
         "loss_at": {curves["step"][at]: curves["loss"][at] for at in reversed(spans)},
     }
 
@@ -186,14 +180,7 @@ def groups(jobs, workers, streams):
 
 def next_jobs(results, tried, arguments):
     done = {job_of(run): run for run in results["runs"]}
-    wanted = dict.fromkeys(PLANS[arguments.plan](arguments.steps, done))
-    jobs = [
-        job
-        for job in wanted
-        if not (job in done or job in tried or job.router.startswith(tuple(arguments.skip)))
-    ]
-    # The short plan is drawn up afresh after each turn, so that it keeps its order.
-    return jobs[: arguments.workers * arguments.streams] if arguments.plan == "short" else jobs
+    return [job for job in dict.fromkeys(plan(arguments.steps, done)) if job not in done and job not in tried]
 
 
 def train_all(results, corpus, device, arguments, save):
@@ -266,10 +253,7 @@ def parse():
     parser.add_argument("--streams", type=int, default=1, help="runs that each process trains at once")
     parser.add_argument("--minutes", type=float, default=1e5, help="stop training after this long")
     parser.add_argument("--steps", type=int, default=1400)
-    parser.add_argument("--thin", type=int, default=1, help="evaluate on one window in this many")
     parser.add_argument("--size", default="tiny", choices=SIZES)
-    parser.add_argument("--plan", default="full", choices=PLANS)
-    parser.add_argument("--skip", nargs="+", default=[], metavar="PREFIX", help="do not train these routers")
     parser.add_argument(
         "--redo", nargs="+", default=[], metavar="PREFIX", help="first forget these routers' runs"
     )
@@ -290,9 +274,8 @@ def main():
         batch=Settings.batch,
         steps=LONGER * arguments.steps,
     )
-    corpus = replace(corpus, valid=corpus.valid[:: arguments.thin], test=corpus.test[:: arguments.thin])
     setup = {"steps": arguments.steps, "model": asdict(shape), "corpus": corpus.describe()}
-    results = {**setup, "machine": None, "timings": {}, "runs": []}
+    results = {**setup, "timings": {}, "runs": []}
     if arguments.out.exists():
         results = read_results(arguments.out, "latin-experiment")
         if any(results[name] != value for name, value in setup.items()):
@@ -302,10 +285,6 @@ def main():
     results["runs"] = [run for run in results["runs"] if not run["router"].startswith(tuple(arguments.redo))]
     save = partial(write_results, arguments.out, "latin-experiment", results)
     if "train" in arguments.parts:
-        results["machine"] = (
-            describe_machine("auto", device) if device.type == "cuda" else "CPU, one thread a run"
-        )
-        results["plan"] = arguments.plan
         train_all(results, corpus, device, arguments, save)
     if "time" in arguments.parts:
         results["timings"][describe_machine("auto", device)] = time_steps(corpus, device, arguments)

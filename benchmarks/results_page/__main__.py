@@ -25,14 +25,12 @@ from quadroute.report.training_pictures import objective_against_matvecs
 
 def read_all(folder):
     """The arguments of `page`."""
-    latin, short = (
-        Latin(read_results(folder / f"{name}.json", "latin-experiment")) for name in ("latin", "latin-short")
-    )
+    latin = Latin(read_results(folder / "latin.json", "latin-experiment"))
     solver = read_results(folder / "solver.json", "solver-experiment")
-    return latin, solver, short, read_results(folder / "simplex.json", "simplex-inference")
+    return latin, solver, read_results(folder / "simplex.json", "simplex-inference")
 
 
-def page(latin, solver, short, inference):
+def page(latin, solver, inference):
     blocks = [
         "# Results",
         "Each success criterion of the two ideas behind quadroute, met or not, and then the experiments. "
@@ -45,7 +43,7 @@ def page(latin, solver, short, inference):
         *missing_runs(latin),
         latin_criteria(latin),
         many_experts_criteria(latin),
-        *simplex_section(latin, short, inference),
+        *simplex_section(latin, inference),
         "## Fitting routers with the solver",
         solver_criteria(solver),
         *latin_details(latin),

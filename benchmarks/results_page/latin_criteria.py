@@ -2,13 +2,15 @@
 
 from dataclasses import fields
 
+from benchmarks.latin_experiment import HEADLINE, SLOW_SWITCH
 from benchmarks.results_page.wording import if_run, judged
 from quadroute.experiments.run import Run
 from quadroute.experiments.summary import Entry, best_entries
 from quadroute.report.table import Table
 
-HEADLINE = [(8, 1), (8, 2), (64, 4)]
-BASELINES = ["switch", "hash", "hash-balanced", "loss-free", "quantile", "top-k"]
+LEARNED = ["switch", SLOW_SWITCH, "loss-free", "quantile", "top-k"]
+HASHES = ["hash", "hash-balanced"]
+BASELINES = [*LEARNED, *HASHES]
 COMPARED = ["latin", "latin-position", *BASELINES, "simplex", "simplex, overlap 0.5", "dense"]
 TEST = "test_perplexity"
 
@@ -46,8 +48,7 @@ class Latin:
             if run["router"] == entry.router
             and (entry.router == "dense" or (run["experts"], run["top_k"]) == shape)
         }
-        tuned = self.results["plan"] == "full" and entry.router in COMPARED
-        return tuned and entry.runs[0].learning_rate in (min(rates), max(rates))
+        return entry.router in COMPARED and entry.runs[0].learning_rate in (min(rates), max(rates))
 
     def step_ms(self, machine, shape, router):
         timings = self.results["timings"][machine]
@@ -153,5 +154,4 @@ def summary(latin):
             f"of {len(shapes)} shapes."
         )
 
-    learned = sentence("the learned routers", ["switch", "loss-free", "quantile", "top-k"])
-    return f"{learned} {sentence('the token hashes', ['hash', 'hash-balanced'])}"
+    return f"{sentence('the learned routers', LEARNED)} {sentence('the token hashes', HASHES)}"

@@ -1,10 +1,10 @@
 """The Latin experiment in full."""
 
-from benchmarks.latin_experiment import ABLATIONS, job_of
-from benchmarks.latin_experiment import PLANS as RUN_PLANS
+from collections import Counter
+
+from benchmarks.latin_experiment import ABLATIONS, HEADLINE, SLOW_SWITCH, job_of, plan
 from benchmarks.results_page.latin_criteria import (
     COMPARED,
-    HEADLINE,
     TEST,
     best_baseline,
     first_seed,
@@ -62,7 +62,7 @@ def longer_run(latin):
     return [
         f"Test perplexity with {shape_name(HEADLINE[0])}, on seed 0 and at the same rates. {verdict} Latin "
         f"is then {change:+.1%} against "
-        f"{rival.router}.{not_run(latin.at(HEADLINE[0]).keys() & set(COMPARED), long)}",
+        f"{rival.router}.{not_run(latin.at(HEADLINE[0]).keys() & set(COMPARED) - {SLOW_SWITCH}, long)}",
         by_router(columns, lambda _, entry: cell(entry.mean(TEST), ".2f")),
     ]
 
@@ -75,7 +75,7 @@ def missing_runs(latin):
     """What the plan still wants, by kind. More may follow from those runs."""
     results = latin.results
     done = {job_of(run): run for run in results["runs"]}
-    jobs = {job for job in RUN_PLANS[results["plan"]](results["steps"], done) if job not in done}
+    jobs = {job for job in plan(results["steps"], done) if job not in done}
     if not jobs:
         return []
     edges = [
@@ -128,20 +128,6 @@ def times(latin, machine):
     return Table([machine, *map(shape_name, HEADLINE)], rows)
 
 
-PLANS = {
-    "full": (
-        "--device cuda --workers 8 --streams 6",
-        "For every router and shape, the plan halves or doubles the learning rate until validation "
-        "perplexity rises on both sides; † marks where it has not got that far.",
-    ),
-    "short": (
-        "--device cpu --plan short --steps 400 --thin 4",
-        "This is the short plan, for a CPU: the tables hold every run that was made, and the full grid has "
-        "not been run. All routers have the same learning rate, which was not tuned for any of them.",
-    ),
-}
-
-
 def scope(latin):
     results = latin.results
     tokens = results["steps"] * 32 * results["model"]["context"]
@@ -154,13 +140,17 @@ def scope(latin):
 
 def latin_details(latin):
     results, model = latin.results, latin.results["model"]
-    options, tuning = PLANS[results["plan"]]
+    machines = Counter(run["machine"] for run in results["runs"])
+    where = " and ".join(f"{count} runs ({machine})" for machine, count in machines.items())
     blocks = [
         "## The Latin experiment",
-        f"```\npython benchmarks/latin_experiment.py {options}\n```",
-        f"{len(results['runs'])} runs ({results['machine']}): {model['layers']} layers of width "
+        "```\npython benchmarks/latin_experiment.py --workers 2\n```",
+        f"{where}: {model['layers']} layers of width "
         f"{model['width']}, {model['vocab_size']:,} BPE tokens, {results['steps']:,} steps of 32 x "
-        f"{model['context']} tokens. {tuning} Perplexity is for each BPE token, on "
+        f"{model['context']} tokens. A seed gives the same first weights and batches on any device. "
+        "For every router and shape, the learning rate is halved or doubled until validation perplexity "
+        f"rises on both sides. `{SLOW_SWITCH}` has Latin's scale on its logits. "
+        "Routers with a capacity are padded to it. Perplexity is for each BPE token, on "
         f"{results['corpus']['test_tokens']:,} tokens of the test text. [compare.md](compare.md#results) "
         "defines the other figures.",
     ]
@@ -186,7 +176,8 @@ def latin_details(latin):
         *([table for shape in HEADLINE if len((table := ablations(latin, shape)).rows) > 1] or ["Not run."]),
         "### Time",
         "Milliseconds a training step; in brackets, one layer's routing and dispatch, forward only. On a "
-        "GPU the step is one CUDA graph, while the figures in brackets include kernel launches.",
+        "GPU the step is one CUDA graph of [earlier Triton kernels](gpu.md#status), while the figures in "
+        "brackets include kernel launches.",
         *(times(latin, machine) for machine in results["timings"]),
     ]
 

@@ -13,16 +13,13 @@ def _perplexity(entries):
     return f"{verdict}, with {entries['simplex'].mean('active_experts'):.2f} experts active"
 
 
-def _overlap(latin, short):
-    source = latin if OVERLAP in latin.at(SHAPE) else short
-    entries = source.at(SHAPE)
+def _overlap(entries):
     change = entries[OVERLAP].change_from(entries["simplex"], TEST)
-    where = "" if source is latin else f", in {source.results['steps']} steps on the CPU (`--plan short`)"
     doubt = "; one seed cannot tell that from noise" if change.margin is None else ""
-    return f"`overlap=0.5` changes perplexity by {change:+.1%}{where}{doubt}"
+    return f"`overlap=0.5` changes perplexity by {change:+.1%}{doubt}"
 
 
-def simplex_section(latin, short, inference):
+def simplex_section(latin, inference):
     cases = inference["cases"]
     ratios = [case["softmax_ms"] / case["simplex_ms"] for case in cases]
     faster = judged(
@@ -33,7 +30,7 @@ def simplex_section(latin, short, inference):
     criteria = [
         ["Perplexity 3% under softmax top-2's", if_run(_perplexity, latin.at(SHAPE))],
         ["A faster layer at inference than softmax top-2", faster],
-        ["Do the off-diagonal terms help?", if_run(_overlap, latin, short)],
+        ["Do the off-diagonal terms help?", if_run(_overlap, latin.at(SHAPE))],
     ]
     times = [
         [

@@ -26,8 +26,9 @@ def matvec_criterion(solver, rival):
     lost = [theirs for theirs, ours in counts if theirs < 2 * ours]
     capped = any(rows[rival]["matvecs_to_equal"] is None for _, _, rows in races(solver))
     needs = f"{min(ratios):.1f} to {'over ' * capped}{max(ratios):.1f}"
-    figure = f"in {len(ratios) - len(lost)} of {len(ratios)} cases; it needs {needs} times as many"
-    figure += f". In the other {len(lost)} it needs at most {max(lost):.0f} matvecs" if lost else ""
+    figure = f"it holds in {len(ratios) - len(lost)} of {len(ratios)} cases"
+    figure += f"; the rival needs {needs} times as many"
+    figure += f", and at most {max(lost):.0f} matvecs in the other {len(lost)}" if lost else ""
     return [f"Equal objective in half the matvecs of {rival}", judged(not lost, figure)]
 
 

@@ -1,15 +1,15 @@
 import math
 from pathlib import Path
 
-from benchmarks.latin_experiment import PLANS, Job
+from benchmarks.latin_experiment import Job, plan
 from benchmarks.results_page.__main__ import page, read_all
 
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_full_plan_finds_each_routers_best_rate_and_repeats_that_one():
+def test_the_plan_finds_each_routers_best_rate_and_repeats_that_one():
     best, done = {"latin": 2.5e-3, "switch": 4e-2}, {}
-    while jobs := [job for job in PLANS["full"](100, done) if job not in done]:
+    while jobs := [job for job in plan(100, done) if job not in done]:
         for job in jobs:
             done[job] = {
                 "valid_perplexity": 50 + abs(math.log(job.learning_rate / best.get(job.router, 1e-2)))

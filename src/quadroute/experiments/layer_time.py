@@ -8,7 +8,6 @@ from torch import Tensor
 
 from quadroute.experiments.language_model import LanguageModel
 from quadroute.layer.experts import FeedForward
-from quadroute.runtime.device import clock as clock
 from quadroute.runtime.device import seconds
 
 _REPEATS = 9
