@@ -206,7 +206,7 @@ def train_all(results, corpus, device, arguments, save):
                     )
 
 
-def time_steps(corpus, device, arguments, rounds=5, block=4):
+def time_steps(corpus, device, arguments, rounds=20, block=4):
     """Median step times. The routers of one shape take turns, so that drift in the machine is shared."""
     corpus, timings = corpus.to(device), []
     for shape in HEADLINE:

@@ -19,7 +19,7 @@ def race(steps, seconds):
     for step in steps.values():
         step()
     times, end = {name: [] for name in steps}, time.perf_counter() + seconds
-    while time.perf_counter() < end or len(next(iter(times.values()))) < 3:
+    while time.perf_counter() < end or len(next(iter(times.values()))) < 7:
         for name, step in steps.items():
             start = time.perf_counter()
             step()

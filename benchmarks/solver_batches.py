@@ -1,4 +1,4 @@
-"""Batches of `nnls(Z, y, simplex=True)` against SPAMS and a DAQP loop, and the cost of one tiny call.
+"""Batches of `nnls(Z, y, simplex=True)` against SPAMS and a DAQP loop.
 
 python -m benchmarks.solver_batches
 
@@ -77,13 +77,6 @@ def main():
                 f" {theirs / ours:5.1f} {1e6 * loop:8.1f} {loop / ours:5.0f} {error:10.0e}"
             )
     print(f"SPAMS: {min(ratios):.1f}x at least, {np.exp(np.log(ratios).mean()):.1f}x in the geometric mean")
-    Z, y = rng.normal(size=(16, 8)), rng.normal(size=16)
-    for name, call, pair in (("solve", qr.solve, (Z.T @ Z, y @ Z)), ("nnls", qr.nnls, (Z, y))):
-        for kind, arrays in (("NumPy", pair), ("torch", tuple(map(torch.tensor, pair)))):
-            cost = (
-                min(timeit.repeat(lambda f=call, a=arrays: f(*a, simplex=True), number=500, repeat=4)) / 500
-            )
-            print(f"one problem of 8 variables, {name}, {kind}: {1e6 * cost:.1f} microseconds")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """A layer's training step at ten times the usual tokens, beside ten of the usual steps."""
 
-import resource
 import timeit
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import torch
 
@@ -13,6 +13,11 @@ from benchmarks.layer_cases import Case
 from quadroute.routers.presets import ROUTERS
 
 USUAL = 2**15
+
+
+def peak_megabytes():
+    """`getrusage` would start from the parent's peak."""
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
 
 
 def step_cost(name, tokens):
@@ -25,9 +30,9 @@ def step_cost(name, tokens):
         return case.step(lambda: moe(case.x, case.ids)[0], moe)
 
     step(512)()
-    run, before = step(tokens), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    seconds = min(timeit.repeat(run, number=1, repeat=3))
-    return seconds, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
+    run, before = step(tokens), peak_megabytes()
+    seconds = min(timeit.repeat(run, number=1, repeat=5))
+    return seconds, peak_megabytes() - before
 
 
 def rows():

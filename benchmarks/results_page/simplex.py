@@ -5,6 +5,7 @@ from benchmarks.results_page.wording import if_run, judged
 from quadroute.report.table import Table
 
 SHAPE = (8, 2)
+CLEAR_GAIN = 1.05  # Runs differ by about this much.
 OVERLAP = "simplex, overlap 0.5"
 
 
@@ -23,9 +24,9 @@ def simplex_section(latin, inference):
     cases = inference["cases"]
     ratios = [case["softmax_ms"] / case["simplex_ms"] for case in cases]
     faster = judged(
-        min(ratios) > 1,
-        f"faster in {sum(ratio > 1 for ratio in ratios)} of {len(ratios)} cases, at {min(ratios):.2f} to "
-        f"{max(ratios):.2f} times the speed",
+        min(ratios) > CLEAR_GAIN,
+        f"over {CLEAR_GAIN - 1:.0%} faster in {sum(ratio > CLEAR_GAIN for ratio in ratios)} of {len(ratios)} "
+        f"cases, at {min(ratios):.2f} to {max(ratios):.2f} times the speed",
     )
     criteria = [
         ["Perplexity 3% under softmax top-2's", if_run(_perplexity, latin.at(SHAPE))],
