@@ -185,9 +185,8 @@ def latin_details(latin):
 def headline(latin):
     def draw(axes):
         entries = latin.at(HEADLINE[0])
-        plot_quality_against_balance(
-            axes, [entries[name] for name in COMPARED[:-1] if name in entries], "test"
-        )
+        shown = [name for name in COMPARED if name in entries and name not in ("dense", SLOW_SWITCH)]
+        plot_quality_against_balance(axes, [entries[name] for name in shown], "test")
         axes.set_title(f"WikiText-2, {shape_name(HEADLINE[0])}: lower left is best")
         for points in axes.containers:
             place = points.lines[0].get_xydata()[0].astype(float)
