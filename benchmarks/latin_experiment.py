@@ -28,13 +28,12 @@ from quadroute.experiments.layer_time import layer_times
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import measure
 from quadroute.experiments.settings import SIZES, Settings
-from quadroute.experiments.trainer import Trainer
+from quadroute.experiments.trainer import Trainer, corpus_for
 from quadroute.report.results import read_results, write_results
 from quadroute.routers.presets import ROUTERS
 from quadroute.routers.scoring import LOGIT_SCALE
 from quadroute.routers.topk import TopKRouter
 from quadroute.runtime.device import clock, pick_device
-from quadroute.text.corpus import load_corpus
 
 HEADLINE = [(8, 1), (8, 2), (64, 4)]
 OTHER_SHAPES = [(16, 1), (16, 2), (4, 1), (4, 2)]
@@ -264,16 +263,8 @@ def parse():
 def main():
     arguments = parse()
     device, shape = pick_device(arguments.device), SIZES[arguments.size]
-    text, valid, test = (arguments.data / f"{split}.txt" for split in ("train", "valid", "test"))
-    corpus = load_corpus(
-        text,
-        valid=valid,
-        test=test,
-        vocab_size=shape.vocab_size,
-        context=shape.context,
-        batch=Settings.batch,
-        steps=LONGER * arguments.steps,
-    )
+    texts = (arguments.data / f"{split}.txt" for split in ("train", "valid", "test"))
+    corpus = corpus_for(Settings(size=arguments.size, steps=LONGER * arguments.steps), *texts)
     setup = {"steps": arguments.steps, "model": asdict(shape), "corpus": corpus.describe()}
     results = {**setup, "timings": {}, "runs": []}
     if arguments.out.exists():

@@ -28,14 +28,13 @@ from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.race import SOLVER, Race
 from quadroute.experiments.rivals import RIVALS, Problems
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import Trainer
+from quadroute.experiments.trainer import Trainer, corpus_for
 from quadroute.fitting.columns import RIDGES, TEMPERATURE, column_problem
 from quadroute.fitting.groups import RIDGE, group_problem
 from quadroute.fitting.probe import Probe
 from quadroute.fitting.routers import ColumnRouter, GroupRouter, routed_by
 from quadroute.report.results import write_results
 from quadroute.routers.presets import ROUTERS
-from quadroute.text.corpus import load_corpus
 
 EXPERTS = 16
 BASELINES = {1: "switch", 2: "top-k"}
@@ -66,19 +65,10 @@ class Task:
 
 def language_task(arguments, top_k, refit_every=0):
     settings = Settings(experts=EXPERTS, top_k=top_k, steps=arguments.steps, refit_every=refit_every)
-    text, valid, test = (arguments.data / "wikitext-2" / f"{name}.txt" for name in ("train", "valid", "test"))
-    shape = settings.shape
-    corpus = load_corpus(
-        text,
-        valid=valid,
-        test=test,
-        vocab_size=shape.vocab_size,
-        context=shape.context,
-        batch=settings.batch,
-        steps=settings.steps,
-    )
+    texts = (arguments.data / "wikitext-2" / f"{name}.txt" for name in ("train", "valid", "test"))
+    corpus = corpus_for(settings, *texts)
     model = find_contestants(BASELINES[top_k])[0].build(settings, corpus, seed=0)
-    trainer = Trainer(model, corpus, settings, learning_rate=shape.learning_rate, seed=0)
+    trainer = Trainer(model, corpus, settings, learning_rate=settings.shape.learning_rate, seed=0)
     trainer.train(
         "training", checkpoint=arguments.models / f"text-{top_k}-{arguments.steps}-{refit_every}.safetensors"
     )

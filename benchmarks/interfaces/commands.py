@@ -19,11 +19,10 @@ from transformers import AutoModelForCausalLM
 
 from quadroute.experiments.contestants import find_contestants
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import Trainer
+from quadroute.experiments.trainer import Trainer, corpus_for
 from quadroute.pretrained.storage import bars_on_terminal_only
 from quadroute.pretrained.windows import window_length
 from quadroute.text.builtin import builtin_documents
-from quadroute.text.corpus import load_corpus
 from tests.pretrained.tiny import save, tiny_model
 
 STEPS, TOKENS = 40, 2048
@@ -82,8 +81,7 @@ def read(path):
 
 def step_seconds(text, router):
     settings = Settings()
-    shape = {"vocab_size": settings.shape.vocab_size, "context": settings.shape.context}
-    corpus = load_corpus(text, **shape, batch=settings.batch, steps=settings.steps)
+    corpus = corpus_for(settings, text)
     model = find_contestants(router)[0].build(settings, corpus, seed=0)
     return seconds(Trainer(model, corpus, settings, learning_rate=1e-2, seed=0).advance, repeat=STEPS)
 

@@ -14,6 +14,7 @@ from quadroute.experiments.contestants import Contestant
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import Run
 from quadroute.experiments.settings import Settings
+from quadroute.experiments.trainer import corpus_for
 from quadroute.report.comparison import comparison_page
 from quadroute.report.page import write_page
 from quadroute.report.results import read_results, write_results
@@ -22,7 +23,7 @@ from quadroute.runtime.errors import InputError, advice_on_stop
 from quadroute.runtime.output import Folder, check_vacant, check_writable, claimed, remove_temporary_files
 from quadroute.runtime.processes import from_leader, leads, wait_for_all, world_size
 from quadroute.runtime.progress import announce
-from quadroute.text.corpus import Corpus, load_corpus
+from quadroute.text.corpus import Corpus
 from quadroute.text.documents import Paths, find_files
 
 # Drawing the report takes a second or two, which is as long as a short run.
@@ -75,7 +76,7 @@ def open_job(
         _check_device(contestants, settings, device)
         _earlier_results(out, command, resume)
         files = {split: find_files(paths) for split, paths in texts.items()}
-        corpus = _corpus(files, settings).to(device)
+        corpus = corpus_for(settings, **files).to(device)
         header: dict[str, Any] = {
             "settings": {**asdict(settings), **(fixed or {})},
             "model": asdict(settings.shape),
@@ -132,18 +133,6 @@ def _earlier_results(out: Folder | None, command: str, resume: bool) -> dict[str
         raise InputError(f"{out} holds earlier results; choose another --out, or add --resume")
     check_writable(Path(out))
     return read_results(Path(out, "results.json"), command)
-
-
-def _corpus(files: Mapping[str, list[Path]], settings: Settings) -> Corpus:
-    return load_corpus(
-        files["text"],
-        valid=files["valid"],
-        test=files["test"],
-        vocab_size=settings.shape.vocab_size,
-        context=settings.shape.context,
-        batch=settings.batch,
-        steps=settings.steps,
-    )
 
 
 def _check_same(folder: Path, earlier: dict[str, Any], header: dict[str, Any]) -> None:

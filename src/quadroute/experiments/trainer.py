@@ -20,13 +20,28 @@ from quadroute.routers.balance import update_balance
 from quadroute.runtime.device import clock
 from quadroute.runtime.processes import leads, rank, summed, world_size
 from quadroute.runtime.progress import track
-from quadroute.text.corpus import Corpus
+from quadroute.text.corpus import Corpus, load_corpus
+from quadroute.text.documents import Paths
 from quadroute.text.epochs import Epochs
 
 _WARM_UP_SHARE = 0.05
 _FINAL_RATE = 0.1
 _TIMED_STEPS = 10
 _SCORED_BATCHES = 64
+
+
+def corpus_for(settings: Settings, text: Paths, valid: Paths = (), test: Paths = ()) -> Corpus:
+    """The texts, tokenized and cut to suit the model and the length of the run."""
+    shape = settings.shape
+    return load_corpus(
+        text,
+        valid=valid,
+        test=test,
+        vocab_size=shape.vocab_size,
+        context=shape.context,
+        batch=settings.batch,
+        steps=settings.steps,
+    )
 
 
 class Trainer:

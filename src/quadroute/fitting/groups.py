@@ -15,6 +15,7 @@ from quadroute.fitting.probe import Probe, Scores
 from quadroute.fitting.routers import GroupRouter, base_router, group_keys, shares
 from quadroute.qp import Solution, solve
 from quadroute.routers.base import Router
+from quadroute.routers.routing import spread
 
 RIDGE = 30.0
 CURVATURES = (8.0, 4.0, 2.0, 1.0, 0.5)
@@ -77,9 +78,7 @@ def group_problem(scores: Scores, *, curvature: float, ridge: float) -> GroupPro
     have given up the share of the gate that all tokens together are better without.
     """
     slopes, experts = scores.by_expert, scores.by_expert.shape[1] - 1
-    dense = torch.zeros_like(slopes).scatter_add_(
-        1, scores.experts.clamp_min(0), shares(scores.weights.to(slopes))
-    )
+    dense = spread(shares(scores.weights.to(slopes)), scores.experts, slopes.shape[1])
     token_keys = group_keys(scores.experts, scores.weights, experts)
     keys, counts = token_keys.unique(return_counts=True)
     largest = counts.argsort(descending=True, stable=True)[: max(1, _MAX_ENTRIES // experts**2)]

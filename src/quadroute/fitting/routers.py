@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
 from quadroute.routers.latin import LatinRouter
-from quadroute.routers.routing import Choice, Routing
+from quadroute.routers.routing import Choice, Routing, spread
 from quadroute.routers.tokens import Tokens
 
 # An expert that a token was forced to may have no probability at all.
@@ -132,7 +132,7 @@ def _seated(
 
     Experts that stand in for a full one share its weight.
     """
-    wishes = torch.zeros_like(preferences).scatter_add(1, experts.clamp_min(0), weights)
+    wishes = spread(weights, experts, base.num_experts)
     ranks = (wishes > 0) * base.prior + preferences.detach() * _LEAST_PREFERENCE + wishes.detach()
     scores, candidates = ranks.float().topk(base.candidates)
     experts, _, capacity = base.take_seats(scores, candidates.int(), tokens)

@@ -10,9 +10,8 @@ from itertools import count as count_up
 
 import torch
 
-from quadroute.runtime.threads import parallel_for
+from quadroute.runtime.threads import parallel_for, shared_chunks
 
-_CHUNKS_PER_THREAD = 4
 _jobs: dict[int, Callable[[], None]] = {}
 _tickets = count_up(1)
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t)
@@ -26,14 +25,13 @@ def team_for(kernel: Callable[..., object], count: int, *args: object, grain: in
     if _run_on_team is None or min(threads, count // grain) <= 1:
         parallel_for(kernel, count, *args, grain=grain)
         return
-    size = max(grain, -(-count // (threads * _CHUNKS_PER_THREAD)))
-    starts, ticket = iter(range(0, count, size)), next(_tickets)
+    chunks, ticket = shared_chunks(count, threads, grain), next(_tickets)
     errors: list[BaseException] = []
 
     def drain() -> None:
         try:
-            for start in starts:
-                kernel(start, min(start + size, count), *args)
+            for start, stop in chunks:
+                kernel(start, stop, *args)
         except BaseException as error:  # ctypes would print it and go on.
             errors.append(error)
 
@@ -44,5 +42,5 @@ def team_for(kernel: Callable[..., object], count: int, *args: object, grain: in
         del _jobs[ticket]
     if errors:
         raise errors[0]
-    if next(starts, None) is not None:
+    if next(chunks, None) is not None:
         raise KeyboardInterrupt  # It struck before `drain` could catch it.

@@ -12,6 +12,7 @@ from quadroute.qp.precision import ASYMMETRY, DOUBLE_SLACK, EPSILON, FLAT, SINGL
 from quadroute.qp.problem import scale_of
 from quadroute.qp.records import Batch, Outcome, Settings
 from quadroute.qp.status import NOT_CONVEX, NOT_FINITE, NOT_SYMMETRIC
+from quadroute.runtime.blocks_triton import power_of_two
 
 # One warp to a program, so that no reduction needs shared memory.
 _BLOCK_NUMBERS, _MAX_PROGRAMS, _SCRATCH_BYTES = 128, 4096, 2**29
@@ -55,7 +56,7 @@ def _on(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 def _width(size: int) -> int:
-    return max(2, 1 << (size - 1).bit_length())
+    return max(2, power_of_two(size))
 
 
 def _layout(rows: Tensor, dtype: torch.dtype, terms: int) -> tuple[int, Tensor, dict[str, int]]:
