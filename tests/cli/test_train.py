@@ -80,6 +80,19 @@ def test_two_processes_killed_and_resumed_train_as_one_does():
     assert losses("pair") == pytest.approx(losses("alone"), abs=1e-3)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads thread names from /proc")
+def test_no_thread_of_the_process_group_outlives_training():
+    Path("threads.py").write_text(
+        "from pathlib import Path\n"
+        "import quadroute as qr\n"
+        f"training = qr.train('text.txt', device='cpu', **{OPTIONS})\n"
+        "names = [path.read_text() for path in Path('/proc/self/task').glob('*/comm')]\n"
+        "assert not any('gloo' in name for name in names), names\n"
+    )
+    result = torchrun("threads.py")
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"), [("--batch 7", "does not divide"), ("--refit-every 2", "single process")]
 )

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -63,7 +65,7 @@ class Trainer:
         self.run_step = GraphedStep(self._step) if settings.cuda_graph else self._step
         self._rank, self._ranks = rank(), world_size()
         self._batches = Epochs(corpus.train, settings.batch, seed=seed)
-        self._parallel = DistributedDataParallel(model) if self._ranks > 1 else model
+        self._parallel: nn.Module = model
         # A tensor, so that a CUDA graph reads the rate of the step that it replays.
         self._rate = torch.tensor(learning_rate, device=self.device)
         self._optimizer = torch.optim.AdamW(
@@ -76,7 +78,7 @@ class Trainer:
             self._restore(load_checkpoint(checkpoint))
         steps, refit_every = self.settings.steps, self.settings.refit_every
         since, started = self.step, time.perf_counter()
-        with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+        with self._in_parallel(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             for step in track(range(self.step + 1, steps + 1), label):
                 self.advance()
                 refits = refit_every and step % refit_every == 0 and step < steps
@@ -119,6 +121,15 @@ class Trainer:
             # Scoring takes one pass for each expert, so more experts get fewer batches.
             fit = fit[: max(1, _SCORED_BATCHES // (2 * self.settings.experts))]
         return fit_router(self.model, fit, self.token_losses, held_out=held_out, method=self.settings.refit)
+
+    @contextmanager
+    def _in_parallel(self) -> Iterator[None]:
+        """DDP holds the process group, which must be free to close while the trainer lives on."""
+        self._parallel = DistributedDataParallel(self.model) if self._ranks > 1 else self.model
+        try:
+            yield
+        finally:
+            self._parallel = self.model
 
     def _step(self, batch: Tensor) -> Tensor:
         self._optimizer.zero_grad()

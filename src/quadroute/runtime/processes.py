@@ -1,9 +1,11 @@
 """Share a job among the processes that torchrun started. With one process, all of this does nothing."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -23,15 +25,16 @@ def joined(device: torch.device) -> Iterator[None]:
     opens = launched_count() > 1 and not distributed.is_initialized()
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if opens:
+            # Optimisers import this, and its default arguments would keep an open group for good.
+            import_module("torch.distributed.nn")
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             distributed.init_process_group(backend, timeout=_PATIENCE)
         try:
             yield
-            if opens:
-                # A gloo thread that still holds a tensor when Python exits would abort the process.
-                distributed.barrier()
         finally:
             if opens:
+                # The group's threads end only once nothing holds it. One that outlives Python can abort it.
+                gc.collect()
                 distributed.destroy_process_group()
 
 
