@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.calibration import gather_texts
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.mix import gather_texts
+from quadroute.pretrained.calibration.windows import draw
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
-from quadroute.pretrained.stream import HEAD_TOKENS, MIXTURE_TOKENS, Stream
-from quadroute.pretrained.windows import draw
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.stream import HEAD_TOKENS, MIXTURE_TOKENS, Stream
 from quadroute.report.table import Table, cell, markdown_table
 from quadroute.runtime.device import pick_device
 from quadroute.text.documents import read_documents

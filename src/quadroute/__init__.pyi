@@ -5,7 +5,6 @@ from .commands.inspect import inspect
 from .commands.shrink import shrink
 from .commands.train import train
 from .fitting import fit_router
-from .latin.squares import latin_squares
 from .layer.moe import MoE
 from .layer.parallel import split_experts
 from .qp import InfeasibleError, Operator, Solution, SolveError, nnls, solve
@@ -20,6 +19,7 @@ from .routers.tokens import Tokens
 from .routers.topk import TopKRouter
 from .routers.vocabulary import count_tokens
 from .runtime.errors import InputError
+from .squares import latin_squares
 
 __version__: str
 __all__ = [

@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.checkpoint import Checkpoint
-from quadroute.pretrained.stream import Stream
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.stream import Stream
 from tests.pretrained.tiny import prose, random_windows, save, tiny_model
 
 

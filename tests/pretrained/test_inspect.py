@@ -5,8 +5,8 @@ import torch
 
 import quadroute as qr
 from quadroute.cli import main
-from quadroute.pretrained.calibration import gather_windows
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.mix import gather_windows
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.report.inspection import budget_table
 from tests.pretrained.tiny import save, tiny_model
 

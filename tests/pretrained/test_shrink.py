@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 import quadroute as qr
 from quadroute.pretrained import passes, shrinking, writing
-from quadroute.pretrained.calibration import gather_texts
-from quadroute.pretrained.checkpoint import Checkpoint
-from quadroute.pretrained.families import FAMILIES
+from quadroute.pretrained.calibration.mix import gather_texts
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.families import FAMILIES
 from tests.pretrained.tiny import TEMPLATE, load, random_windows, save, stock_logits, tiny_model, write_chat
 
 SMALLER = {"keep_experts": 6, "top_k": 2, "tokens": 2048}

@@ -3,10 +3,10 @@ import weakref
 import pytest
 import torch
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.checkpoint import Checkpoint
-from quadroute.pretrained.families import FAMILIES
-from quadroute.pretrained.stream import Stream
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.families import FAMILIES
+from quadroute.pretrained.model.stream import Stream
 from tests.pretrained.tiny import load, random_windows, save, stock_logits, tiny_model
 
 

@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from quadroute.pretrained.families import FAMILIES
-from quadroute.pretrained.windows import Window
+from quadroute.pretrained.calibration.windows import Window
+from quadroute.pretrained.model.families import FAMILIES
 
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"

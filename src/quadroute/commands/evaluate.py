@@ -6,10 +6,10 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import publish
-from quadroute.pretrained.calibration import MAX_TOKENS, MIN_TOKENS
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.mix import MAX_TOKENS, MIN_TOKENS
 from quadroute.pretrained.defaults import EVALUATE_TOKENS
 from quadroute.pretrained.evaluation import evaluate_files
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.report.evaluation import Evaluation, evaluation_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device

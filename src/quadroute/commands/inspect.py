@@ -6,15 +6,15 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import publish
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.calibration import MAX_TOKENS, fewest_tokens, gather_windows
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.mix import MAX_TOKENS, fewest_tokens, gather_windows
+from quadroute.pretrained.calibration.sampling import check_fits
+from quadroute.pretrained.calibration.windows import total_tokens
 from quadroute.pretrained.defaults import INSPECT_TOKENS
 from quadroute.pretrained.inspection import profile_layers
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.stream import Stream
 from quadroute.pretrained.placement import check_ranks
-from quadroute.pretrained.sampling import check_fits
-from quadroute.pretrained.stream import Stream
-from quadroute.pretrained.windows import total_tokens
 from quadroute.report.inspection import Inspection, inspection_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device

@@ -10,13 +10,13 @@ import torch
 from quadroute import __version__
 from quadroute.commands.reports import write_report
 from quadroute.pretrained.budget import Budget, resolve_budget
-from quadroute.pretrained.calibration import FIRST_SHARE, MAX_TOKENS, Texts, fewest_tokens, gather_texts
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.mix import FIRST_SHARE, MAX_TOKENS, Texts, fewest_tokens, gather_texts
+from quadroute.pretrained.calibration.sampling import check_fits
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
-from quadroute.pretrained.sampling import check_fits
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.stream import Stream
 from quadroute.pretrained.shrinking import shrink_checkpoint
 from quadroute.pretrained.sizes import check_disk, needs_of, size_of
-from quadroute.pretrained.stream import Stream
 from quadroute.pretrained.workspace import folder_for, open_workspace
 from quadroute.report.shrinking import Shrunk, shrink_page
 from quadroute.runtime import processes

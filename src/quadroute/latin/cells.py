@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from quadroute.latin.squares import latin_squares, square_count
+from quadroute.squares import latin_squares, square_count
 
 
 @lru_cache(maxsize=4)

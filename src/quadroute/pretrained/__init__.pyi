@@ -1,4 +1,4 @@
-from .swap import load_swapped, swap_routers
-from .swap_trainer import BalanceCallback
+from .training.swap import load_swapped, swap_routers
+from .training.swap_trainer import BalanceCallback
 
 __all__ = ["BalanceCallback", "load_swapped", "swap_routers"]

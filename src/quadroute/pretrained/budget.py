@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import ceil
 
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.placement import check_ranks
 from quadroute.runtime.errors import InputError, check_count
 

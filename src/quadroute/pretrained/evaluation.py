@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.windows import draw
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.stream import HEAD_TOKENS, Stream
 from quadroute.pretrained.quality import Quality, document_totals, summarise
-from quadroute.pretrained.stream import HEAD_TOKENS, Stream
-from quadroute.pretrained.windows import draw
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import announce, track

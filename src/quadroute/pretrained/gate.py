@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.families import Family
+from quadroute.pretrained.model.families import Family
 
 
 @dataclass(frozen=True, kw_only=True)

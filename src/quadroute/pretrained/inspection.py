@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.budget import expert_counts
-from quadroute.pretrained.calibration import overlap_positions
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.mix import overlap_positions
 from quadroute.pretrained.gate import Gate
+from quadroute.pretrained.model.stream import Stream
 from quadroute.pretrained.overlap import Overlap, candidates_needed, measure_overlap, sum_by_pair
 from quadroute.pretrained.placement import even_order, max_violation, rank_loads
 from quadroute.pretrained.selection import dwindle, rerouted_error
-from quadroute.pretrained.stream import Stream
 from quadroute.runtime import processes
 from quadroute.runtime.progress import track
 

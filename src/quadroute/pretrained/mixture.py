@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from quadroute.pretrained.families import Family
 from quadroute.pretrained.gate import Gate
+from quadroute.pretrained.model.families import Family
 
 # Rows of one product: enough to run at full speed, few enough that its results stay in cache.
 _ROWS = 1024

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quadroute.pretrained.gate import Gate
-from quadroute.pretrained.stream import Layer
+from quadroute.pretrained.model.stream import Layer
 from quadroute.runtime import processes
 
 _MOST_CANDIDATES = 48

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.budget import Budget
-from quadroute.pretrained.calibration import overlap_positions
-from quadroute.pretrained.checkpoint import layer_of
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.mix import overlap_positions
 from quadroute.pretrained.gate import Gate
 from quadroute.pretrained.mixture import Mixture
+from quadroute.pretrained.model.checkpoint import layer_of
+from quadroute.pretrained.model.stream import Layer, Stream
 from quadroute.pretrained.overlap import candidates_needed, measure_overlap, squared_norms
 from quadroute.pretrained.refit import refit_layer
 from quadroute.pretrained.reweighting import Routes, fit_rows, fit_scales
 from quadroute.pretrained.selection import busiest, choose_experts
-from quadroute.pretrained.stream import Layer, Stream
 from quadroute.pretrained.workspace import Tensors, Workspace
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.batches import Batches
+from quadroute.pretrained.calibration.batches import Batches
 from quadroute.runtime import processes
 
 _RESAMPLES = 2000

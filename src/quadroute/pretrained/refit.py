@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from quadroute.pretrained.mixture import Mixture, by_expert
+from quadroute.pretrained.model.stream import Layer
 from quadroute.pretrained.overlap import product_dtype, squared_norms
-from quadroute.pretrained.stream import Layer
 from quadroute.qp.cg import conjugate_gradient
 from quadroute.runtime import processes
 

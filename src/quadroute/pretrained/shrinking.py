@@ -9,16 +9,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.batches import Batches
 from quadroute.pretrained.budget import Budget, groups_of
-from quadroute.pretrained.calibration import Texts
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.mix import Texts
+from quadroute.pretrained.calibration.windows import WINDOW
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.stream import Stream
 from quadroute.pretrained.passes import STAGES, Passes
 from quadroute.pretrained.placement import even_order, max_violation, rank_loads
 from quadroute.pretrained.quality import Quality, document_totals, mean_kl, summarise
 from quadroute.pretrained.speed import Speed, measure_speeds
-from quadroute.pretrained.stream import Stream
-from quadroute.pretrained.windows import WINDOW
 from quadroute.pretrained.workspace import Workspace
 from quadroute.pretrained.writing import LayerEdit, write_checkpoint
 from quadroute.runtime import processes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quadroute.pretrained.budget import Budget
-from quadroute.pretrained.checkpoint import Checkpoint, layer_of
+from quadroute.pretrained.model.checkpoint import Checkpoint, layer_of
 from quadroute.runtime.device import GIB
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.output import nearest_existing

@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.stream import Stream
+from quadroute.pretrained.model.stream import Stream
 from quadroute.runtime.device import seconds
 from quadroute.runtime.progress import track
 

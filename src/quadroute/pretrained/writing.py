@@ -11,10 +11,10 @@ from pathlib import Path
 from torch import Tensor
 
 from quadroute.pretrained.budget import Budget
-from quadroute.pretrained.checkpoint import Checkpoint, layer_of
-from quadroute.pretrained.families import FAMILIES, Family
 from quadroute.pretrained.mixture import Mixture
-from quadroute.pretrained.storage import COMPANIONS, INDEX, TEMPLATES
+from quadroute.pretrained.model.checkpoint import Checkpoint, layer_of
+from quadroute.pretrained.model.families import FAMILIES, Family
+from quadroute.pretrained.model.storage import COMPANIONS, INDEX, TEMPLATES
 from quadroute.pretrained.workspace import Tensors
 from quadroute.runtime.output import write_text
 from quadroute.runtime.progress import track

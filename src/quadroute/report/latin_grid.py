@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from quadroute.latin.squares import latin_squares, square_count
 from quadroute.report.picture import Picture, picture
+from quadroute.squares import latin_squares, square_count
 
 _LARGEST_SIDE = 16
 

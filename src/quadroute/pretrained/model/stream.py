@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.checkpoint import Checkpoint
+from quadroute.pretrained.calibration.batches import Batches
 from quadroute.pretrained.mixture import Mixture
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.runtime.progress import track
 
 MIXTURE_TOKENS = 8192

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from quadroute.pretrained.conversations import render
-from quadroute.pretrained.windows import SUPPLEMENT, Window, opening
+from quadroute.pretrained.calibration.conversations import render
+from quadroute.pretrained.calibration.windows import SUPPLEMENT, Window, opening
 
 # Byte-pair vocabularies are numbered roughly by frequency, so Zipf's law on the ids mimics pretraining text.
 _ZIPF_OFFSET = 300

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from quadroute.pretrained.checkpoint import Checkpoint
-from quadroute.pretrained.windows import Window, opening, window_length
+from quadroute.pretrained.calibration.windows import Window, opening, window_length
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.runtime.device import GIB, free_memory
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import track

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
-from quadroute.pretrained.checkpoint import Checkpoint
-from quadroute.pretrained.families import family_of
-from quadroute.pretrained.storage import bars_on_terminal_only
-from quadroute.pretrained.swap_gate import SwappedGate, connect
+from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.families import family_of
+from quadroute.pretrained.model.storage import bars_on_terminal_only
+from quadroute.pretrained.training.swap_gate import SwappedGate, connect
 from quadroute.routers.base import Router
 from quadroute.routers.factories import build_router
 from quadroute.routers.presets import ROUTERS

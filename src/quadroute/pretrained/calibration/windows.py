@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quadroute.pretrained.conversations import encode_conversation
+from quadroute.pretrained.calibration.conversations import encode_conversation
 from quadroute.text.documents import Document
 
 WINDOW = 512

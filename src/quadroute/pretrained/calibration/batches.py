@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.windows import SUPPLEMENT, Window
+from quadroute.pretrained.calibration.windows import SUPPLEMENT, Window
 
 _LENGTH_STEP = 32
 _BATCH_TOKENS = 1024

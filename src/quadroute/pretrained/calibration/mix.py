@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.checkpoint import Checkpoint
-from quadroute.pretrained.sampling import sample_windows
-from quadroute.pretrained.supplement import first_tokens, supplement
-from quadroute.pretrained.windows import SUPPLEMENT, Window, draw, total_tokens, window_length
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.sampling import sample_windows
+from quadroute.pretrained.calibration.supplement import first_tokens, supplement
+from quadroute.pretrained.calibration.windows import SUPPLEMENT, Window, draw, total_tokens, window_length
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import read_documents

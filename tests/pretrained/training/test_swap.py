@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import quadroute as qr
 from quadroute.pretrained import BalanceCallback, load_swapped, swap_routers
-from quadroute.pretrained.families import FAMILIES
+from quadroute.pretrained.model.families import FAMILIES
 from quadroute.routers.presets import ROUTERS
 from tests.pretrained.tiny import tiny_model
 

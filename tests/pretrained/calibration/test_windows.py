@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from quadroute.pretrained.batches import Batches
-from quadroute.pretrained.supplement import first_tokens, supplement
-from quadroute.pretrained.windows import draw, total_tokens
+from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.calibration.supplement import first_tokens, supplement
+from quadroute.pretrained.calibration.windows import draw, total_tokens
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import Document, read_documents
 from tests.pretrained.tiny import prose, tiny_tokenizer

@@ -20,8 +20,8 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from quadroute.pretrained.families import FAMILIES, Family, family_of
-from quadroute.pretrained.storage import StoredModel, bars_on_terminal_only
+from quadroute.pretrained.model.families import FAMILIES, Family, family_of
+from quadroute.pretrained.model.storage import StoredModel, bars_on_terminal_only
 from quadroute.runtime.errors import InputError
 
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}

@@ -1,0 +1,1 @@
+"""The tokens that a model is measured and repaired on."""
