@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from quadroute.runtime.operators import FORMS
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -44,6 +46,21 @@ def back_end(request):
     if request.param == "triton":
         pytest.importorskip("triton")
     return request.param
+
+
+@pytest.fixture(params=["cpu", "definition", pytest.param("triton", marks=pytest.mark.triton)])
+def form(request, kernel_device):
+    """Makes every operator run in one of its forms, and gives the device to put its inputs on."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    for operator, forms in FORMS.items():
+        if request.param == "definition":
+            operator.register_kernel("cpu", forms.definition)
+        elif request.param == "triton" and forms.load_triton:
+            operator.register_kernel("cpu", forms.load_triton())
+    yield kernel_device if request.param == "triton" else torch.device("cpu")
+    for operator, forms in FORMS.items():
+        operator.register_kernel("cpu", forms.cpu or forms.definition)
 
 
 @pytest.fixture(scope="session")

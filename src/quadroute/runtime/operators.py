@@ -1,7 +1,8 @@
-"""Register kernels as PyTorch operators, which the tensor's device picks and `torch.compile` traces."""
+"""Define PyTorch operators, which the tensor's device picks a kernel for and `torch.compile` traces."""
 
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any
@@ -9,12 +10,56 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+Function = Callable[..., Any]
+
 _LIBRARY = torch.library.Library("quadroute", "FRAGMENT")
 
 
 def uses_triton(device: torch.device) -> bool:
     """Whether tensors on `device` get the Triton kernels, which a user asks for with QUADROUTE_TRITON=1."""
     return device.type == "cuda" and os.environ.get("QUADROUTE_TRITON") == "1"
+
+
+@dataclass(frozen=True)
+class Forms:
+    """The ways to compute one operator, which give the same answers."""
+
+    definition: Function
+    cpu: Function | None
+    load_triton: Callable[[], Function] | None
+
+
+FORMS: dict[torch.library.CustomOpDef, Forms] = {}
+
+
+def define_operator(
+    *,
+    shapes: Function | None = None,
+    cpu: Function | None = None,
+    load_triton: Callable[[], Function] | None = None,
+) -> Callable[[Function], torch.library.CustomOpDef]:
+    """Make an operator of a function in plain torch, which defines it and runs wherever no kernel does.
+
+    `cpu` is a kernel for the CPU. `load_triton` returns one for a GPU; it is called only where `uses_triton`,
+    since Triton may be absent. `shapes` allocates the outputs for a tracer, if the definition cannot.
+    Every form takes a tensor first, and returns new contiguous tensors.
+    """
+
+    def define(definition: Function) -> torch.library.CustomOpDef:
+        def on_gpu(first: torch.Tensor, *rest: Any) -> Any:
+            if load_triton is None or not uses_triton(first.device):
+                return definition(first, *rest)
+            with torch.cuda.device(first.device):
+                return load_triton()(first, *rest)
+
+        defined = torch.library.custom_op(f"quadroute::{definition.__name__}", definition, mutates_args=())
+        defined.register_fake(shapes or definition)
+        defined.register_kernel("cpu", cpu or definition)
+        defined.register_kernel("cuda", on_gpu)
+        FORMS[defined] = Forms(definition, cpu, load_triton)
+        return defined
+
+    return define
 
 
 def is_intercepted(values: tuple[Any, ...]) -> bool:

@@ -1,0 +1,79 @@
+"""Every use of a name that PyTorch, Numba or transformers keeps private, so that an upgrade breaks one file.
+
+Each function imports what it needs, which keeps this module quick to load.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Self
+
+if TYPE_CHECKING:
+    import torch
+
+# Numba options for a step that allocates nothing. Without reference counts, passing it arrays is free.
+NO_REFERENCE_COUNTS = {"_nrt": False}
+
+
+def assert_on_device(condition: "torch.Tensor", message: str) -> None:
+    """Raise RuntimeError unless a one-element `condition` holds. A GPU's host does not wait for it."""
+    import torch
+
+    torch._assert_async(condition, message)
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    import torch
+
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def in_forward_mode() -> bool:
+    """Whether a level of forward-mode differentiation is open."""
+    from torch.autograd import forward_ad
+
+    return forward_ad._current_level >= 0
+
+
+def hide_from_ddp(model: "torch.nn.Module", names: list[str]) -> None:
+    """Make DistributedDataParallel leave these parameters and buffers alone, and any hidden before."""
+    from torch.nn.parallel import DistributedDataParallel
+
+    hidden = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, hidden)
+
+
+class ConversionHook:
+    """Listed before `nn.Module` among a class's bases, this shows it `to`, `half`, `to_empty` and so on."""
+
+    def around_conversion(self, convert: Callable[[Any], Any], convert_module: Callable[[], object]) -> None:
+        """Call `convert_module`, which applies `convert` to every parameter and buffer."""
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
+        self.around_conversion(fn, partial(super()._apply, fn, recurse))  # type: ignore[misc]
+        return self
+
+
+def experts_activation(experts: Any) -> "Callable[[torch.Tensor], torch.Tensor]":
+    """What a transformers experts module applies between its two products."""
+    return experts._apply_gate
+
+
+def float32_names(model: Any, dtype: "torch.dtype") -> list[str]:
+    """Parts of the names of the weights that transformers keeps in float32 when it loads in `dtype`."""
+    return list(model._get_dtype_plan(dtype))
+
+
+def weight_conversions(model: Any) -> list[Any]:
+    """The steps by which transformers turns a checkpoint's tensors into this model's."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return get_model_conversion_mapping(model)
+
+
+def model_loading() -> ModuleType:
+    """The home of WeightConverter, WeightRenaming, rename_source_key and revert_weight_conversion."""
+    from transformers import core_model_loading
+
+    return core_model_loading
