@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quadroute.layer.rows_numba import gelu, silu
 from quadroute.runtime.floats import INLINE, KERNEL, array, load
-from quadroute.runtime.team import team_for
+from quadroute.runtime.threads import parallel_for
 
 # Waking a thread costs about as much as reading this many weights.
 _GRAIN = 2**17
@@ -25,7 +25,7 @@ def decode(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tensor
     parts = max(1, min(-(-torch.get_num_threads() // picks), units // _LEAST_UNITS))
     sums = np.zeros((x.shape[0], picks * parts // x.shape[0], dim), np.float32)
     arrays = array(x), array(experts), array(weights), array(up), array(down)
-    team_for(_decode, picks * parts, *arrays, sums, grain=_GRAIN * parts // (units * dim) + 1)
+    parallel_for(_decode, picks * parts, *arrays, sums, grain=_GRAIN * parts // (units * dim) + 1)
     return torch.from_numpy(sums.sum(1))
 
 

@@ -1,6 +1,5 @@
 """The experts' matrix products, on rows that are in equal groups (`ends` is None) or packed."""
 
-from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm, pad
 
 from quadroute.runtime.memory import empty
-from quadroute.runtime.team import team_for
 
 Spans = list[tuple[int, slice]]  # experts, each with its rows
 
@@ -55,9 +53,12 @@ def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
         if (padded := _padded(left, multiple)) is left:
             torch.mm(left, matrices[expert], out=result[span])
         else:
-            result[span] = torch.mm(padded, matrices[expert])[: left.shape[0]]
+            result[span] = torch.mm(padded, matrices[expert], out=result.new_empty(len(padded), outer))[
+                : len(left)
+            ]
 
-    _for_each(product, spans, rows)
+    for expert, span in spans:
+        product(expert, span)
     return result
 
 
@@ -74,7 +75,8 @@ def _correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -
     def product(expert: int, span: slice) -> None:
         torch.mm(_padded(left[span], multiple).T, _padded(right[span], multiple), out=result[expert])
 
-    _for_each(product, spans, left)
+    for expert, span in spans:
+        product(expert, span)
     return result
 
 
@@ -100,20 +102,6 @@ def _row_multiple(rows: Tensor, spans: Spans, outer: int) -> int:
 def _padded(rows: Tensor, multiple: int) -> Tensor:
     count = rows.shape[0]
     return pad(rows, (0, 0, 0, -count % multiple)) if count % multiple and count > 2 * multiple else rows
-
-
-def _for_each(product: Callable[[int, slice], None], spans: Spans, rows: Tensor) -> None:
-    def run(start: int, stop: int) -> None:
-        with torch.inference_mode(), torch.autocast(rows.device.type, enabled=False):
-            for expert, span in spans[start:stop]:
-                product(expert, span)
-
-    # Whole products spread over threads better than parts of one do, if there are enough to go round.
-    sizes = _sizes(spans)
-    if rows.is_cpu and 3 * torch.get_num_threads() * max(sizes) <= sum(sizes):
-        team_for(run, len(spans))
-    else:
-        run(0, len(spans))
 
 
 _traced_multiply = torch.library.custom_op("quadroute::multiply", _multiply, mutates_args=())

@@ -9,7 +9,7 @@ from numba import njit
 from torch import Tensor
 
 from quadroute.runtime.floats import KERNEL, array, exp, load, store, writable
-from quadroute.runtime.team import team_for
+from quadroute.runtime.threads import parallel_for
 
 # Waking a thread costs about as much as this many elements.
 _GRAIN = 2**16
@@ -53,7 +53,7 @@ def activate_backward(
 
 
 def _over_rows(kernel: Any, rows: Tensor, *args: Any) -> None:
-    team_for(kernel, len(rows), *args, grain=_GRAIN // rows.shape[1] + 1)
+    parallel_for(kernel, len(rows), *args, grain=_GRAIN // rows.shape[1] + 1)
 
 
 @njit(cache=True, nogil=True)

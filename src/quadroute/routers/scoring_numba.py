@@ -8,7 +8,7 @@ from torch import Tensor
 from quadroute.routers.hashing import scramble
 from quadroute.routers.scoring import LOGIT_SCALE
 from quadroute.runtime.floats import INLINE, KERNEL, array, exp, load, store, writable
-from quadroute.runtime.team import team_for
+from quadroute.runtime.threads import parallel_for
 
 # Waking a thread costs about as much as this many multiplications.
 _GRAIN = 2**18
@@ -41,7 +41,7 @@ def score_candidates(
     shape = candidates.shape
     logits, scores = np.empty(shape, np.float32), np.empty(shape, np.float32)
     best, counts = np.full((shape[0], top_k), -1, np.int64), np.zeros(weight.shape[0], np.int64)
-    team_for(_multiply, shape[0], array(x), array(weight), candidates, logits, grain=_grain(x, shape[1]))
+    parallel_for(_multiply, shape[0], array(x), array(weight), candidates, logits, grain=_grain(x, shape[1]))
     real = _NO_MASK if mask is None else array(mask)
     _rank(candidates, logits, correction.numpy(), np.float32(prior), real, scores, best, counts)
     return tuple(map(torch.from_numpy, (candidates, logits, scores, best, counts)))
@@ -82,7 +82,7 @@ def weigh_backward(
         array(weight),
         *(values.numpy(force=True) for values in (candidates, experts, weights, probabilities)),
     )
-    team_for(_weigh_backward, parts, *incoming, *saved, array(by_x), by_weight)
+    parallel_for(_weigh_backward, parts, *incoming, *saved, array(by_x), by_weight)
     return by_x.to(x.dtype), torch.from_numpy(by_weight.sum(0) if parts > 1 else by_weight[0]).to(
         weight.dtype
     )
