@@ -5,8 +5,8 @@ import pytest
 from sympy import factorint
 
 import quadroute as qr
-from quadroute.latin.cells import latin_cells, random_cells
-from quadroute.latin.packing import pack
+from quadroute.routers.latin.cells import latin_cells, random_cells
+from quadroute.routers.latin.packing import pack
 
 
 @pytest.mark.parametrize("n", [*range(2, 65), 128, 160, 256, 384])

@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature, mangle_type
 
-from quadroute.latin import seats_triton
 from quadroute.layer import rows_triton
 from quadroute.routers import scoring_triton
+from quadroute.routers.seats import seats_triton
 
 
 def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):

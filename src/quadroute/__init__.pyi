@@ -11,13 +11,13 @@ from .qp import InfeasibleError, Operator, Solution, SolveError, nnls, solve
 from .routers.balance import attach, sync_routers, update_balance
 from .routers.base import Router
 from .routers.hash import HashRouter
-from .routers.latin import LatinRouter
+from .routers.latin.router import LatinRouter
+from .routers.latin.vocabulary import count_tokens
 from .routers.linear import LinearRouter
 from .routers.routing import Choice, Routing
 from .routers.simplex import SimplexRouter
 from .routers.tokens import Tokens
 from .routers.topk import TopKRouter
-from .routers.vocabulary import count_tokens
 from .runtime.errors import InputError
 from .squares import latin_squares
 

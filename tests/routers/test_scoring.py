@@ -3,8 +3,8 @@ from importlib import import_module
 import pytest
 import torch
 
+from quadroute.routers.latin.table import CellTable
 from quadroute.routers.scoring import LOGIT_SCALE
-from quadroute.routers.table import CellTable
 
 PRIOR = 0.5
 

@@ -15,9 +15,8 @@ from quadroute.experiments.settings import Settings
 from quadroute.layer.experts import FeedForward
 from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
-from quadroute.routers.factories import build_router
-from quadroute.routers.presets import ROUTERS
-from quadroute.routers.vocabulary import count_tokens
+from quadroute.routers.latin.vocabulary import count_tokens
+from quadroute.routers.presets import ROUTERS, build_router
 from quadroute.runtime.errors import InputError
 from quadroute.text.corpus import Corpus
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
-from quadroute.routers.latin import LatinRouter
+from quadroute.routers.latin.router import LatinRouter
 from quadroute.routers.routing import Choice, Routing, spread
 from quadroute.routers.tokens import Tokens
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from quadroute.routers.base import Router
+from quadroute.routers.latin.table import CellTable
 from quadroute.routers.routing import Choice
-from quadroute.routers.table import CellTable
 from quadroute.routers.tokens import Tokens
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import layer_norm, normalize
 
 from quadroute.qp import solve
+from quadroute.routers.latin.table import CellTable
 from quadroute.routers.linear import LinearRouter
 from quadroute.routers.routing import Choice
-from quadroute.routers.table import CellTable
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_range
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from quadroute.latin.seats import PER_MILLE, per_mille
 from quadroute.routers.hashing import LOW_BITS, scramble
 from quadroute.routers.linear import LinearRouter
 from quadroute.routers.routing import Choice, count_load
+from quadroute.routers.seats.seats import PER_MILLE, per_mille
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
 

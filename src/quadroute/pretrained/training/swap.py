@@ -19,8 +19,7 @@ from quadroute.pretrained.model.families import family_of
 from quadroute.pretrained.model.storage import bars_on_terminal_only
 from quadroute.pretrained.training.swap_gate import SwappedGate, connect
 from quadroute.routers.base import Router
-from quadroute.routers.factories import build_router
-from quadroute.routers.presets import ROUTERS
+from quadroute.routers.presets import ROUTERS, build_router
 from quadroute.runtime.errors import InputError, check_choice
 
 FORMAT = 1

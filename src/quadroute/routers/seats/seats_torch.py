@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from quadroute.latin import seats_numba
+from quadroute.routers.seats import seats_numba
 
 
 def seat(scores: Tensor, *others: Any) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import quadroute as qr
-from quadroute.routers.vocabulary import token_shares
+from quadroute.routers.latin.vocabulary import token_shares
 
 ROWS = [[5, 0, 5], [2], [], [7, 5]]
 FLAT = [token for row in ROWS for token in row]

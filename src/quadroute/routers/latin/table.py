@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from quadroute.latin.cells import latin_cells, random_cells
-from quadroute.latin.packing import pack
+from quadroute.routers.latin.cells import latin_cells, random_cells
+from quadroute.routers.latin.packing import pack
+from quadroute.routers.latin.vocabulary import token_shares
 from quadroute.routers.scoring import look_up
-from quadroute.routers.vocabulary import token_shares
 
 _HASHED_CELLS = 2**14
 

@@ -4,8 +4,8 @@ from importlib import import_module
 import pytest
 import torch
 
-from quadroute.latin import seats_numba
-from quadroute.latin.seats import per_mille
+from quadroute.routers.seats import seats_numba
+from quadroute.routers.seats.seats import per_mille
 
 
 def problem(kind, items, size, labels):
@@ -91,7 +91,7 @@ def test_few_items_are_forced_off_their_candidates(items, labels, picks):
 def test_the_gpu_seats_as_the_cpu_does(
     back_end, kernel_device, kind, rows, length, labels, picks, size, factor, masked
 ):
-    seat = import_module(f"quadroute.latin.seats_{back_end}").seat
+    seat = import_module(f"quadroute.routers.seats.seats_{back_end}").seat
     items = rows * length
     queue = (torch.randperm(items), torch.tensor(items * 3 // 4)) if masked else (None, None)
     tensors = (*problem(kind, items, size, labels), *queue)

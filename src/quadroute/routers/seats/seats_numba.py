@@ -5,8 +5,8 @@ import torch
 from numba import njit
 from torch import Tensor
 
-from quadroute.latin import seats
-from quadroute.latin.seats import (
+from quadroute.routers.seats import seats
+from quadroute.routers.seats.seats import (
     BLOCK_SHARE,
     CLOSED,
     FIRST_PRICE,

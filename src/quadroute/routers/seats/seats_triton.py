@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quadroute.latin import seats
+from quadroute.routers.seats import seats
 from quadroute.runtime.blocks_triton import bins_for, count_values, power_of_two
 
 PER_MILLE = tl.constexpr(seats.PER_MILLE)

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from quadroute.latin.seats import MAX_CANDIDATES, per_mille, seat, seat_count
+from quadroute.routers.latin.table import CellTable
 from quadroute.routers.linear import LinearRouter
 from quadroute.routers.routing import Choice
 from quadroute.routers.scoring import Weigh, score_candidates, weigh
-from quadroute.routers.table import CellTable
+from quadroute.routers.seats.seats import MAX_CANDIDATES, per_mille, seat, seat_count
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
 

@@ -1,1 +1,0 @@
-"""Latin squares, the cells that they define, and seating. Nothing here knows of neural networks."""

@@ -1,0 +1,1 @@
+"""Seats: a fixed capacity for each expert, with no token dropped. Any router can take them."""
