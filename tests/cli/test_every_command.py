@@ -93,15 +93,15 @@ def test_a_messy_file_gives_the_same_result_names_stay_text_and_results_are_kept
     ("text", "out", "message"),
     [
         ("latin-1.txt", "out", "latin-1.txt, line 2: not UTF-8"),
-        ("rows.jsonl", "out", "rows.jsonl, line 2: the row has no text"),
+        ("rows.jsonl", "out", "rows.jsonl, line 2: a row of unknown shape"),
         ("text.txt", "text.txt/out", "cannot write to text.txt/out"),
         ("text.txt", "x" * 300, "too long"),
     ],
-    ids=["encoding", "empty row", "unwritable", "long name"],
+    ids=["encoding", "unknown row", "unwritable", "long name"],
 )
 def test_a_refusal_names_its_cause_and_leaves_nothing(arguments, text, out, message, capsys):
     Path("latin-1.txt").write_bytes("tea\ncafé\n".encode("latin-1"))
-    Path("rows.jsonl").write_text('{"text": "one"}\n{"text": ""}\n')
+    Path("rows.jsonl").write_text('{"text": "one"}\n{"body": "two"}\n')
     before = set(Path().iterdir())
     assert main(arguments(text, out)) == 1
     assert message in complaint(capsys) and set(Path().iterdir()) == before

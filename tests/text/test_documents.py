@@ -1,14 +1,11 @@
-import json
-
 import pytest
 
 from quadroute import InputError
-from quadroute.text import documents
+from quadroute.text import formats
 from quadroute.text.documents import Document, read_documents
 
 PLAIN = "café au lait\n\nsecond line\n" * 1000
 ROWS = '{"text": "one"}\n{"text": "two é"}\n'
-CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
 SAVED_AS = {
     "byte-order mark": lambda text: "\ufeff" + text,
     "CRLF": lambda text: text.replace("\n", "\r\n"),
@@ -34,7 +31,7 @@ def test_passages_join_up_to_the_file(read):
 
 def test_a_file_of_one_long_line_is_read_in_bounded_pieces(read):
     passages = read("a.txt", "word " * 20_000)
-    assert max(len(passage.text) for passage in passages) <= 2 * documents.PASSAGE_CHARACTERS
+    assert max(len(passage.text) for passage in passages) <= 2 * formats.PASSAGE_CHARACTERS
     assert "".join(passage.text for passage in passages) == "word " * 20_000 + "\n"
 
 
@@ -48,13 +45,6 @@ def test_blank_lines_between_rows_are_skipped(read):
     assert read("a.jsonl", "\n" + ROWS.replace("\n", "\n \n")) == [Document("one\n"), Document("two é\n")]
 
 
-def test_chat_rows_keep_their_messages(read):
-    in_parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]
-    capitalised = [{**turn, "role": turn["role"].title()} for turn in CHAT]
-    rows = "\n".join(json.dumps({"messages": messages}) for messages in (CHAT, in_parts, capitalised))
-    assert read("a.jsonl", rows) == [Document("user: hi\nassistant: hello\n", CHAT)] * 3
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -62,13 +52,17 @@ def test_chat_rows_keep_their_messages(read):
         ("a.txt", "text\n".encode("utf-16"), "line 1: not UTF-8"),
         ("a.txt", "text\n".encode("utf-16-le"), "line 1: not UTF-8"),
         ("a.jsonl", ROWS.encode("latin-1"), "line 2: not UTF-8"),
-        ("a.jsonl", ROWS + '{"body": "x"}', r"a\.jsonl, line 3: the row has no text"),
-        ("a.jsonl", '{"text": " "}', "line 1: the row has no text"),
-        ("a.jsonl", '{"messages": []}', "line 1: the row has no text"),
-        ("a.jsonl", '{"messages": [{"from": "x"}]}', "line 1: each message needs"),
+        (
+            "a.jsonl",
+            ROWS + '{"body": "x"}',
+            r"a\.jsonl, line 3: a row of unknown shape, with the keys 'body'",
+        ),
+        ("a.jsonl", '{"text": " "}', "no text to read"),
+        ("a.jsonl", '{"messages": []}', "no text to read"),
+        ("a.jsonl", '{"messages": [{"from": "x"}]}', "line 1: each turn needs"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .*surrogates"),
-        ("a.jsonl", ROWS + '{"text": ', "line 3: not JSON Lines"),
-        ("a.json", '[\n{"text": "x"}\n]', "line 1: not JSON Lines"),
+        ("a.jsonl", ROWS + '{"text": ', "line 3: not JSON"),
+        ("a.json", '[\n{"text": "x"}\n', "line 3: not JSON"),
         ("a.txt", "", "no text"),
         ("a.txt", " \n\n", "no text"),
     ],
@@ -80,7 +74,7 @@ def test_a_faulty_file_is_named_with_line_and_cause(read, name, content, message
 
 
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_ROW_CHARACTERS", 17)
+    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 17)
     with pytest.raises(InputError, match="line 2: the row is longer than 17"):
         read("a.jsonl", ROWS)
 

@@ -11,6 +11,7 @@ from typing import Any
 from quadroute import __version__
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.output import write_text
+from quadroute.text.sources import Rows
 
 FORMAT = 1
 
@@ -27,7 +28,7 @@ def plain(value: Any) -> Any:
         return plain(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return str(value) if isinstance(value, PathLike) else value
+    return str(value) if isinstance(value, PathLike | Rows) else value
 
 
 def write_results(path: Path, command: str, results: Any) -> None:

@@ -8,7 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from torch import Tensor
 
-from quadroute.text.documents import PASSAGE_CHARACTERS, Document
+from quadroute.text.documents import Document
+from quadroute.text.formats import PASSAGE_CHARACTERS
 from quadroute.text.sample import sample_documents
 
 _TRAINING_CHARACTERS = 1 << 21

@@ -1,0 +1,143 @@
+"""Turn what a user gives as text into a list of sources: files, or rows that are in memory."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+
+from quadroute.runtime.errors import InputError
+from quadroute.runtime.progress import announce
+from quadroute.text.formats import PLAIN_SUFFIXES, holds_rows, read_rows, suffix_of, table_rows
+from quadroute.text.rows import read_row
+
+# A file or a folder, several of them, or the strings or rows themselves.
+Text = str | PathLike[str] | Iterable[Any]
+
+# What describes a data set, by the first word of its name, and what the `datasets` library saves beside one.
+_CARDS = {"readme", "license", "licence", "notice", "citation", "changelog"}
+_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Rows:
+    """Strings or rows that were given in Python. They can be read more than once."""
+
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self.rows, self.name = rows, "the given rows"
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Source = Path | Rows
+
+
+def find_sources(text: Text | Rows | None, column: str | None = None) -> list[Source]:
+    """The files named and those under the folders named, in a fixed order, or the rows. None gives none."""
+    if text is None:
+        return []
+    sources: list[Source] = []
+    for each in _paths_or_rows(text):
+        if isinstance(each, Rows):
+            sources.append(each)
+        elif not each.exists():
+            raise InputError(f"{each}: no such file or folder")
+        else:
+            sources += map(_downloaded, _files_to_read(each, column) if each.is_dir() else [each])
+    return sources
+
+
+def stamp(source: Source) -> list[str | int]:
+    """What changes when the source does, so that a resumed job can tell."""
+    if isinstance(source, Path):
+        return [str(source.resolve()), source.stat().st_size, source.stat().st_mtime_ns]
+    digest = hashlib.sha256()
+    for row in source.rows:
+        digest.update(ascii(row).encode())
+    return [source.name, digest.hexdigest()]
+
+
+def _paths_or_rows(text: Text | Rows) -> list[Source]:
+    if isinstance(text, str | PathLike | Rows):
+        text = [Path(text) if isinstance(text, str) else text]
+    if isinstance(text, Mapping) or not isinstance(text, Iterable | pyarrow.Table):
+        raise InputError(f"text must be paths, strings or rows, not a {type(text).__name__}; pick one split")
+    # A data frame would give its column names.
+    if hasattr(text, "columns"):
+        text = table_rows(pyarrow.table(text))
+    items = list(text) if isinstance(text, Iterator) else text
+    if not any(True for _ in items):
+        raise InputError("the list of text files is empty")
+    if all(map(_names_a_source, items)):
+        return [item if isinstance(item, Rows) else Path(item) for item in items]
+    return [Rows(items)]
+
+
+def _names_a_source(item: Any) -> bool:
+    """A name that is misspelt must be refused, and not be taken for a very short text."""
+    if not isinstance(item, str):
+        return isinstance(item, PathLike | Rows)
+    if not item or not item.isprintable():
+        return False
+    is_one_word = item.isascii() and " " not in item
+    return is_one_word or _has_known_suffix(Path(item)) or os.path.exists(item)  # noqa: PTH110 (never raises)
+
+
+def _has_known_suffix(path: Path) -> bool:
+    return holds_rows(path) or suffix_of(path) in PLAIN_SUFFIXES
+
+
+def _files_to_read(folder: Path, column: str | None) -> list[Path]:
+    """A data set's folder has more bytes of rows than of plain text. Any other holds prose or code."""
+    files = [path for path in _walk(folder, set()) if _has_known_suffix(path) and path.name not in _METADATA]
+    if broken := [path for path in files if not path.exists()]:
+        raise InputError(f"{broken[0]} is a link to a file that does not exist")
+    content = [path for path in files if holds_rows(path) or not _is_card(path)]
+    tables = [path for path in content if holds_rows(path)]
+    if 2 * _bytes(tables) > _bytes(content):
+        return content
+    # Beside prose or code, a file such as package.json is not meant as text.
+    strays = [path for path in tables if suffix_of(path) != ".jsonl" and not _starts_with_text(path, column)]
+    if strays:
+        announce(f"{folder}: leaving out {len(strays)} files with no rows of text, such as {strays[0].name}")
+    if not files:
+        raise InputError(f"{folder} holds no text or data file that is known by its suffix; name the files")
+    return sorted(set(files) - set(strays))
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Visible files in order, through links too. A folder is entered once, however many links lead to it."""
+    seen.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__MACOSX":
+            continue
+        if not path.is_dir():
+            if path.is_file() or path.is_symlink():
+                yield path
+        elif path.resolve() not in seen:
+            yield from _walk(path, seen)
+
+
+def _is_card(path: Path) -> bool:
+    return path.name.lower().replace("_", ".").replace("-", ".").split(".")[0] in _CARDS
+
+
+def _bytes(files: list[Path]) -> int:
+    return sum(path.stat().st_size for path in files)
+
+
+def _starts_with_text(path: Path, column: str | None) -> bool:
+    try:
+        return any(read_row(row, column) for _, row in read_rows(path))
+    except (ValueError, RecursionError):
+        return False
+
+
+def _downloaded(path: Path) -> Path:
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
+        raise InputError(f"{path} is a Git LFS pointer, and not the data; run `git lfs pull`")
+    return path
