@@ -1,4 +1,4 @@
-"""The options that `compare` and `train` have in common."""
+"""The options that commands have in common."""
 
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +12,16 @@ ROUTER_NAMES = (
     "or your own as file.py:Class"
 )
 
+TEXT_HELP = "UTF-8 text, JSON Lines, JSON, CSV or Parquet, or folders of them."
+
 Text = Annotated[
-    list[Path] | None,
-    Argument(
-        help="UTF-8 text, JSON Lines, or folders of them. Default: Python's own documentation and source."
-    ),
+    list[Path] | None, Argument(help=f"{TEXT_HELP} Default: Python's own documentation and source.")
+]
+Column = Annotated[
+    str | None, Option(help="The key of each row that holds the text, or QUESTION,ANSWER for two keys.")
 ]
 Valid = Annotated[Path | None, Option(help="Validation text. Default: the end of TEXT.")]
-Test = Annotated[Path | None, Option(help="A further text to report perplexity on; it chooses nothing.")]
+Test = Annotated[Path | None, Option(help="A further text, used only to report perplexity.")]
 Experts = Annotated[int, Option(help="Experts in each layer.")]
 TopK = Annotated[int, Option(help="Experts for each token; each is that many times narrower.")]
 Steps = Annotated[int, Option(help="Optimiser steps.")]
