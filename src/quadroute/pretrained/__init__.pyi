@@ -1,4 +1,4 @@
 from .training.swap import load_swapped, swap_routers
-from .training.swap_trainer import BalanceCallback
+from .training.callback import BalanceCallback
 
 __all__ = ["BalanceCallback", "load_swapped", "swap_routers"]

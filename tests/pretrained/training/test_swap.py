@@ -1,4 +1,5 @@
 import json
+import pickle
 from copy import deepcopy
 
 import pytest
@@ -12,25 +13,9 @@ from quadroute.pretrained import BalanceCallback, load_swapped, swap_routers
 from quadroute.pretrained.model.families import FAMILIES
 from quadroute.routers.presets import ROUTERS
 from tests.pretrained.tiny import tiny_model
+from tests.pretrained.training.swapped import batch, routers, swapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*spare seats")
-COUNTS = 10_000 // torch.arange(1, 265) ** 2
-
-
-def swapped(family="mixtral", router="latin", **options):
-    return swap_routers(tiny_model(family), router, token_counts=COUNTS, **options)
-
-
-def routers(model):
-    return [module for module in model.modules() if isinstance(module, qr.Router)]
-
-
-def batch(seed, length=12, device="cpu"):
-    """Frequent ids, whose routes depend on position, with the first row padded on the left."""
-    ids = torch.randint(6, (3, length), generator=torch.Generator().manual_seed(seed)).to(device)
-    mask = torch.ones_like(ids)
-    mask[0, :4] = 0
-    return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask == 1, -100)}
 
 
 def gradients(model):
@@ -146,6 +131,22 @@ def test_the_loss_holds_the_routers_losses_once_per_step():
     assert "aux_loss" not in model(**inputs)
 
 
+def test_asking_for_router_logits_gives_the_routers_loss_in_either_mode():
+    model, inputs = swapped(router="top-k"), batch(0)
+    for training in (True, False):
+        asked = model.train(training)(**inputs, output_router_logits=True)
+        assert_close(asked.loss, model(**inputs).loss)
+        assert_close(asked.aux_loss, model.train()(**inputs).aux_loss)
+
+
+def test_forward_gives_what_a_call_gives_also_in_copies():
+    model, inputs = swapped(router="top-k").train(), batch(0)
+    expected = model(**inputs)
+    for each in (model, deepcopy(model), pickle.loads(pickle.dumps(model))):
+        for output in (each.forward(**inputs), each(**inputs)):
+            assert_close((output.loss, output.aux_loss), (expected.loss, expected.aux_loss))
+
+
 def test_a_swapped_model_compiles_whole():
     model, inputs = swapped(router="top-k").train(), batch(0) | {"use_cache": False}
     assert_close(torch.compile(model, fullgraph=True, backend="eager")(**inputs).loss, model(**inputs).loss)
@@ -226,6 +227,6 @@ def test_misuse_is_named():
     with pytest.raises(ValueError, match="causal language model"):
         swap_routers(tiny_model("mixtral").model)
     with pytest.raises(ValueError, match="aux_loss"):
-        model(**batch(0), output_router_logits=True)
+        model.model(batch(0)["input_ids"], output_router_logits=True)
     with pytest.raises(ValueError, match="token id"):
         model(inputs_embeds=torch.zeros(1, 3, 32))

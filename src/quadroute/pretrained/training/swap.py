@@ -17,7 +17,8 @@ from transformers.utils import logging
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.families import family_of
 from quadroute.pretrained.model.storage import bars_on_terminal_only
-from quadroute.pretrained.training.swap_gate import SwappedGate, connect
+from quadroute.pretrained.training.gate import SwappedGate
+from quadroute.pretrained.training.hooks import connect
 from quadroute.routers.base import Router
 from quadroute.routers.presets import ROUTERS, build_router
 from quadroute.runtime.errors import InputError, check_choice
@@ -41,7 +42,7 @@ def swap_routers(
     """
     config, family = model.config, family_of(model.config.model_type)
     blocks = _blocks(model)
-    if any(isinstance(getattr(block, family.router), SwappedGate) for block in blocks.values()):
+    if any(isinstance(module, SwappedGate) for module in model.modules()):
         raise InputError("this model's routers are already swapped")
     if isinstance(router, str):
         check_choice("router", router, ROUTERS)
@@ -63,9 +64,12 @@ def swap_routers(
     for index, block in blocks.items():
         old = getattr(block, family.router).weight
         setattr(block, family.router, gates[index].to(old.device, old.dtype).train(block.training))
-    connect(model, gates)
-    # The stock auxiliary loss would score choices that the new routers do not make.
-    config.output_router_logits, config.quadroute = False, record
+    connect(model)
+    config.quadroute = record
+    # Trainers that add `aux_loss` themselves weigh it by this, and the routers have weighed it already.
+    config.output_router_logits, config.router_aux_loss_coef = False, 1.0
+    # An adapter would otherwise name the stock checkpoint as its base.
+    model.name_or_path = ""
     return model
 
 
@@ -90,10 +94,13 @@ def load_swapped(
         swap_routers(model, router)
     for index, block in _blocks(model).items():
         getattr(block, checkpoint.family.router).load_state_dict(states[index])
+    model.name_or_path = str(path)
     return model
 
 
 def _blocks(model: Any) -> dict[int, Any]:
+    if getattr(model, "peft_config", None):
+        raise InputError("this model has a PEFT adapter; swap its routers first, and then add the adapter")
     if not hasattr(model, "lm_head"):
         raise InputError(f"swap_routers takes a causal language model, got a {type(model).__name__}")
     blocks = map(family_of(model.config.model_type).moe_block, model.base_model.layers)
