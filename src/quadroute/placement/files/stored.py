@@ -18,6 +18,7 @@ class Source:
     """One array of loads, (rows, layers, experts), with the model's number for each of its layers.
 
     `depth` counts the model's layers, dense ones included; some formats do not tell it.
+    `tokens` is the total of all rows, where those are windows.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Source:
     kind: RowKind
     layers: list[int]
     depth: int | None = None
+    tokens: int = 0
     note: str = ""
 
 

@@ -46,24 +46,33 @@ def read_table(path: Path) -> Source:
 
 
 def _read_rows(path: Path) -> list[Row]:
-    """Each line's number and cells, without blank lines, comments, titles and empty columns."""
+    """Each line's number and cells, without blank lines, titles and columns of remarks."""
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8; save it as CSV UTF-8") from error
     delimiter = max(_DELIMITERS, key=lambda mark: sum(mark in line for line in lines))
+    # NumPy's `savetxt` writes its header as a comment.
+    lines = [line.removeprefix("# ") for line in lines]
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}") from error
-    rows = [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+    rows = [(line, cells) for line, cells in rows if any(cells)]
     while len(rows) > 1 and sum(map(bool, rows[0][1])) == 1 and _is_header(rows[0][1]):
         rows.pop(0)
     if delimiter == ";":
         _refuse_grouped_digits(path, rows)
-    used = {index for _, cells in rows for index, cell in enumerate(cells) if cell}
-    return [(line, [cell for index, cell in enumerate(cells) if index in used]) for line, cells in rows]
+    width = max((len(cells) for _, cells in rows), default=0)
+    used = [index for index in range(width) if not _holds_remarks(rows, index)]
+    return [(line, [cells[index] for index in used if index < len(cells)]) for line, cells in rows]
+
+
+def _holds_remarks(rows: list[Row], index: int) -> bool:
+    """Whether a column has no numbers, and no name that promises some."""
+    name, *cells = [cells[index] if index < len(cells) else "" for _, cells in rows]
+    return not (_role(name) or name[-1:].isdigit() or any(map(_is_number, cells)))
 
 
 def _refuse_grouped_digits(path: Path, rows: list[Row]) -> None:
@@ -84,7 +93,7 @@ def _is_header(cells: list[str]) -> bool:
 
 def _is_number(cell: str) -> bool:
     """Numbers that are refused later, such as 1,234 and NaN, count too."""
-    return bool(re.fullmatch(r"[-+\d\s.,'e]+|nan|-?inf", cell.lower()))
+    return bool(re.fullmatch(r"[-+.\d][-+\d\s.,'e]*|nan|-?inf", cell.lower()))
 
 
 def _role(name: str) -> str | None:

@@ -88,7 +88,8 @@ def count_routes(routes: Sequence[tuple[str, NDArray[np.int64]]]) -> Source:
             windows.append(np.bincount(cells[window][captured[window]].ravel(), minlength=layers * experts))
     source = make_source(first_name, np.reshape(windows, (-1, layers, experts)))
     tokens = sum(len(ids) for _, ids in routes)
-    return replace(source, kind="window", note=f"The loads are counted from {tokens:,} tokens' expert ids.")
+    note = f"The loads are counted from the expert ids of {tokens:,} tokens."
+    return replace(source, kind="window", tokens=tokens, note=note)
 
 
 def _routed_experts(content: Any) -> Iterator[Any]:
