@@ -7,6 +7,7 @@ from .commands.train import train
 from .fitting import fit_router
 from .layer.moe import MoE
 from .layer.parallel import split_experts
+from .placement import Placement, plan_placement
 from .qp import InfeasibleError, Operator, Solution, SolveError, nnls, solve
 from .routers.balance import attach, sync_routers, update_balance
 from .routers.base import Router
@@ -31,6 +32,7 @@ __all__ = [
     "LinearRouter",
     "MoE",
     "Operator",
+    "Placement",
     "Router",
     "Routing",
     "SimplexRouter",
@@ -46,6 +48,7 @@ __all__ = [
     "inspect",
     "latin_squares",
     "nnls",
+    "plan_placement",
     "pretrained",
     "shrink",
     "solve",

@@ -147,16 +147,16 @@ def _refresh(
     values: np.ndarray,
     free: np.ndarray,
     multipliers: np.ndarray,
-    noise: np.ndarray,
-) -> None:
-    """Work out the slacks from x, and take a Newton step. This undoes the rounding that pivots gather."""
+) -> float:
+    """Undo the rounding that pivots gather, by a Newton step from x. Return the noise in a slack."""
     gradient = np.empty(len(b))
+    noise = 0.0
     for i in range(len(b)):
         total, magnitude = -b[i], abs(b[i])
         for j in range(len(b)):
             total += A[i, j] * x[j]
             magnitude += abs(A[i, j] * x[j])
-        gradient[i], noise[i] = total, _ROUNDING * magnitude
+        gradient[i], noise = total, max(noise, _ROUNDING * magnitude)
         if free[i]:
             multipliers[group[i]] = total
     for i in range(len(b)):
@@ -166,13 +166,14 @@ def _refresh(
         if free[j] and slack != 0.0:
             for i in range(len(values)):
                 values[i] -= slack * tableau[j, i]
+    return noise
 
 
 @step
-def _most_negative_slack(values: np.ndarray, free: np.ndarray, noise: np.ndarray) -> int:
-    entering, lowest = -1, 0.0
+def _most_negative_slack(values: np.ndarray, free: np.ndarray, noise: float) -> int:
+    entering, lowest = -1, -noise
     for i in range(len(free)):
-        slack = 0.0 if free[i] else values[i] + noise[i]
+        slack = 0.0 if free[i] else values[i]
         if slack < lowest:
             entering, lowest = i, slack
     return entering
@@ -208,14 +209,13 @@ def solve_groups(
     holder = _start(A, b, group, totals, x)
     tableau = _first_tableau(A, group, holder)
     values, pivot_row = np.zeros(tableau.shape[1]), np.empty(tableau.shape[1])
-    noise = np.empty(len(b))
     free = np.zeros(len(b), np.bool_)
     free[holder] = True
     free_in_group = np.ones(len(totals), np.int64)
 
     pivots = 0
     for _ in range(_REFINEMENTS + 1):
-        _refresh(A, b, group, x, tableau, values, free, multipliers, noise)
+        noise = _refresh(A, b, group, x, tableau, values, free, multipliers)
         before = pivots
         while True:
             entering = _most_negative_slack(values, free, noise)

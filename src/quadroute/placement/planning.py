@@ -1,0 +1,109 @@
+"""Plan a placement from recorded loads: for each layer, routing groups go to nodes, then experts to ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from quadroute.placement.eplb import eplb_layout
+from quadroute.placement.inputs import check_sizes, checked_steps
+from quadroute.placement.layouts import chain, count_copies, latin_columns, pack
+from quadroute.placement.moves import keep_slots, match_ranks, moved_slots, recount, without_repeats
+from quadroute.placement.placement import SPLITS, Placement
+from quadroute.placement.search import MoveLimit, search_even, search_exact
+from quadroute.placement.splitting import mean_excess
+from quadroute.placement.traffic import Traffic
+from quadroute.runtime.errors import InputError, check_choice, check_range
+from quadroute.runtime.threads import parallel_for
+
+
+def plan_placement(
+    loads: Any,
+    *,
+    ranks: int,
+    redundant: int = 0,
+    split: str = "even",
+    groups: int = 1,
+    nodes: int = 1,
+    previous: Any = None,
+    max_moved: float | None = None,
+) -> Placement:
+    """Choose the experts that each rank holds, so that the busiest rank is light on steps yet to come.
+
+    `loads` counts each expert's tokens, as (steps, layers, experts) or summed as (layers, experts). There are
+    `redundant` more slots than experts, for copies. `split` says how tokens will be shared among the copies.
+    Each of the `groups` routing groups stays within one of the `nodes`. With `previous`, a placement or its
+    `experts`, at most the share `max_moved` of each layer's slots changes.
+    """
+    steps = checked_steps(loads)
+    _, layers, num_experts = steps.shape
+    check_sizes(num_experts, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes)
+    check_choice("split", split, SPLITS)
+    layouts = np.empty((layers, ranks, (num_experts + redundant) // ranks), np.int64)
+    limits = _move_limits(previous, max_moved, layouts.shape, num_experts)
+    planner = _Planner(ranks=ranks, redundant=redundant, groups=groups, nodes=nodes, exact=split == "exact")
+
+    def plan_layers(start: int, stop: int) -> None:
+        for layer in range(start, stop):
+            used = steps[:, layer].any(1)
+            seen = steps[used, layer] if used.any() else np.ones((1, num_experts))
+            layouts[layer] = planner.plan_layer(seen, limits[layer])
+
+    parallel_for(plan_layers, layers)
+    return Placement(layouts, rule=split)
+
+
+def _move_limits(
+    previous: Any, max_moved: float | None, shape: tuple[int, ...], num_experts: int
+) -> list[MoveLimit] | list[None]:
+    if previous is None:
+        if max_moved is not None:
+            raise InputError("max_moved counts changes from an earlier placement; give that as previous")
+        return [None] * shape[0]
+    before = previous if isinstance(previous, Placement) else Placement(previous)
+    if before.experts.shape != shape or before.num_experts != num_experts:
+        raise InputError(
+            f"previous has {before.num_experts} experts in (layers, ranks, slots) of {before.experts.shape}, "
+            f"but this plan has {num_experts} in {shape}"
+        )
+    share = 1.0 if max_moved is None else max_moved
+    check_range("max_moved", share, 0, 1)
+    most = int(share * shape[1] * shape[2] + 1e-9)
+    return [MoveLimit(layout, most) for layout in before.experts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Planner:
+    ranks: int
+    redundant: int
+    groups: int
+    nodes: int
+    exact: bool
+
+    def plan_layer(self, steps: np.ndarray, limit: MoveLimit | None) -> np.ndarray:
+        members = np.arange(steps.shape[1]).reshape(self.groups, -1)
+        traffic = Traffic.fit(steps[:, members].sum(-1), ranks=self.nodes)
+        start = pack(traffic.mean, np.ones(self.groups, np.int64), self.nodes, True)
+        layouts = []
+        for node_groups in search_even(start, traffic, tries=2000):
+            experts = members[node_groups].ravel()
+            ranks = self.ranks // self.nodes
+            traffic = Traffic.fit(steps[:, experts], ranks=ranks)
+            copies = count_copies(traffic.mean + 2 * traffic.deviation, self.redundant // self.nodes, ranks)
+            layout = chain(traffic.mean, copies, latin_columns(ranks)) if self.exact else None
+            if layout is None:
+                layout = search_even(
+                    pack(traffic.mean, copies, ranks, True), traffic, tries=20 * copies.sum() ** 2
+                )
+            if self.exact:
+                layout = search_exact(layout, traffic, tries=2 * copies.sum() ** 2)
+            layouts.append(experts[layout])
+        layout = np.concatenate(layouts)
+        if limit is None:
+            return layout
+        layout = match_ranks(layout, limit.previous, nodes=self.nodes)
+        if moved_slots(layout, limit.previous) > limit.most:
+            traffic = Traffic.fit(steps, ranks=self.ranks)
+            start = without_repeats(limit.previous, traffic.mean)
+            layout = search_even(start, traffic, tries=20 * start.size**2, limit=limit)
+        return keep_slots(layout, limit.previous)
