@@ -1,13 +1,17 @@
 """Batches of `nnls(Z, y, simplex=True)` against SPAMS and a DAQP loop.
 
-python -m benchmarks.solver_batches
+python -m benchmarks.solver_batches [--no-peers]
 
-Times are microseconds a problem, with Z'Z, Z'y and our certificate included. SPAMS has the same threads, its
-own memory layout, and the faster of its two settings. DAQP's loop has one thread, and is given Z'Z and Z'y.
+Times are microseconds a problem, with Z'Z, Z'y and our certificate included. Every timed call gets another
+batch than the one before it, and all contenders share one process and its allocator. SPAMS has the same
+threads, its own memory layout, and the faster of its two settings. DAQP's loop has one thread, and is given
+Z'Z and Z'y.
 """
 
+import sys
 import time
-import timeit
+from collections import defaultdict
+from itertools import cycle, product
 
 import daqp
 import numpy as np
@@ -16,29 +20,61 @@ import torch
 
 import quadroute as qr
 
+SIZES, BATCHES, BANDS = (8, 16, 32, 64, 128, 256), 4, 224
 
-def problems(size, optimum, rng):
-    """Batches that take SPAMS some tens of milliseconds."""
+
+def gaussian(rng, size, count):
+    """Independent columns, and targets so far away that about three of them are chosen."""
+    return rng.normal(size=(2 * size, size)), 1.5 * size**0.5 * rng.normal(size=(count, 2 * size))
+
+
+def experts(rng, size, count):
+    """Outputs that share half of their variance, and a quarter more within each of four families."""
+    rows = 2 * size
+    families = rng.normal(size=(rows, 4))[:, np.arange(size) % 4]
+    Z = 0.5**0.5 * rng.normal(size=(rows, 1)) + 0.5 * families + 0.5 * rng.normal(size=(rows, size))
+    return Z, 1.2 * mixtures(rng, Z, count) + 0.3 * rng.normal(size=(count, rows))
+
+
+def spectra(rng, size, count):
+    """Smooth reflectances with a few absorption bands each; a pixel mixes three, with 1% of noise."""
+    bands = np.linspace(0, 1, BANDS)[:, None, None]
+    centres, widths = rng.random((size, 6)), rng.uniform(0.02, 0.2, (size, 6))
+    dips = rng.uniform(0.05, 0.4, (size, 6)) * np.exp(-0.5 * ((bands - centres) / widths) ** 2)
+    Z = rng.uniform(0.4, 0.9, size) * np.exp(-dips.sum(2))
+    return Z, mixtures(rng, Z, count) + 0.01 * Z.mean() * rng.normal(size=(count, BANDS))
+
+
+def dense(rng, size, count):
+    """Independent columns, of which nine in ten are chosen."""
     Z = rng.normal(size=(2 * size, size))
-    count = {
-        "sparse": 400_000 // size,
-        "medium": 2_000_000 // size**2 + 500,
-        "dense": 1_500_000 // size**2 + 40,
-    }
-    noise = rng.normal(size=(count[optimum], 2 * size))
-    if optimum == "dense":
-        return Z, rng.dirichlet(np.ones(size), len(noise)) @ Z.T + 0.3 * noise / size**0.5
-    return Z, noise * (1.5 * size**0.5 if optimum == "sparse" else 1)
+    return Z, rng.dirichlet(np.ones(size), count) @ Z.T + 0.3 * rng.normal(size=(count, 2 * size)) / size**0.5
 
 
-def seconds(run, repeat):
+def mixtures(rng, Z, count):
+    chosen = Z.T[rng.integers(Z.shape[1], size=(count, 3))]
+    return np.einsum("pk,pkr->pr", rng.dirichlet(np.ones(3), count), chosen)
+
+
+def batch_size(kind, size):
+    """Enough to take SPAMS some tens of milliseconds."""
+    if kind is dense:
+        return 1_500_000 // size**2 + 40
+    return 400_000 // (size + 40 * (kind is spectra))
+
+
+def seconds(run, batches):
+    """The best time for one problem."""
     # The pause lets the last contender's BLAS or OpenMP threads stop spinning.
-    time.sleep(0.15)
-    # Threads that have just woken may share a core for a while, so short runs are repeated for longer.
+    time.sleep(0.1)
     samples = []
-    while len(samples) < repeat or sum(samples) < 0.2:
-        samples.append(timeit.timeit(run, number=1))
-    return min(samples)
+    for batch in cycle(batches):
+        began = time.perf_counter()
+        run(batch)
+        samples.append(time.perf_counter() - began)
+        # Threads that have just woken may share a core for a while, so short runs are repeated for longer.
+        if len(samples) >= 2 and sum(samples) > 0.2:
+            return min(samples) / len(batch)
 
 
 def daqp_loop(A, b):
@@ -48,36 +84,42 @@ def daqp_loop(A, b):
     return np.array([daqp.solve(A, -row, ones, upper, lower, sense, primal_tol=1e-12)[0] for row in b])
 
 
-def measure(size, optimum, rng):
-    Z, y = problems(size, optimum, rng)
+def time_peers(Z, batches, x):
+    """Seconds for SPAMS and for DAQP, and how much lower DAQP's misfit is than that of x, relatively."""
     columns, threads = np.asfortranarray(Z), torch.get_num_threads()
-    x = qr.nnls(Z, y, simplex=True).x
-    ours = seconds(lambda: qr.nnls(Z, y, simplex=True), 5) / len(y)
     theirs = min(
-        seconds(
-            lambda gram=gram: spams.decompSimplex(y.T, columns, gram, threads), 3 if gram or size < 64 else 1
-        )
+        seconds(lambda y, gram=gram: spams.decompSimplex(y.T, columns, gram, threads), batches)
         for gram in (True, False)
     )
-    A, b = Z.T @ Z, y[: 10 + 20_000 // size**2] @ Z
-    error = np.abs(daqp_loop(A, b) - x[: len(b)]).max()
-    return (x > 0).sum(1).mean(), ours, theirs / len(y), seconds(lambda: daqp_loop(A, b), 2) / len(b), error
+    few = 10 + 20_000 // Z.shape[1] ** 2
+    A, linear_terms = Z.T @ Z, [y[:few] @ Z for y in batches]
+    ours, other = (
+        np.linalg.norm(points @ Z.T - batches[0][:few], axis=1)
+        for points in (x[:few], daqp_loop(A, linear_terms[0]))
+    )
+    return theirs, seconds(lambda b: daqp_loop(A, b), linear_terms), (ours / other - 1).max()
 
 
-def main():
-    rng, ratios = np.random.default_rng(0), []
+def main(with_peers=True):
+    rng, ratios = np.random.default_rng(0), defaultdict(list)
     print(f"{torch.get_num_threads()} threads")
-    print("   n optimum support     ours    SPAMS ratio     DAQP ratio  from DAQP")
-    for size in (8, 16, 32, 64, 128, 256):
-        for optimum in ("sparse", "medium", "dense"):
-            support, ours, theirs, loop, error = measure(size, optimum, rng)
-            ratios.append(theirs / ours)
-            print(
-                f"{size:4} {optimum:7} {support:7.1f} {1e6 * ours:8.2f} {1e6 * theirs:8.2f}"
-                f" {theirs / ours:5.1f} {1e6 * loop:8.1f} {loop / ours:5.0f} {error:10.0e}"
-            )
-    print(f"SPAMS: {min(ratios):.1f}x at least, {np.exp(np.log(ratios).mean()):.1f}x in the geometric mean")
+    print("Z          n support     ours    SPAMS ratio     DAQP ratio  excess misfit")
+    for kind, size in product((gaussian, experts, spectra, dense), SIZES):
+        Z, y = kind(rng, size, BATCHES * batch_size(kind, size))
+        batches = np.split(y, BATCHES)
+        x = qr.nnls(Z, batches[0], simplex=True).x
+        ours = seconds(lambda y, Z=Z: qr.nnls(Z, y, simplex=True), batches)
+        line = f"{kind.__name__:8} {size:3} {(x > 0).sum(1).mean():7.1f} {1e6 * ours:8.2f}"
+        if with_peers:
+            theirs, loop, excess = time_peers(Z, batches, x)
+            ratios[kind.__name__].append(theirs / ours)
+            line += f" {1e6 * theirs:8.2f} {theirs / ours:5.1f}"
+            line += f" {1e6 * loop:8.1f} {loop / ours:5.0f} {excess:14.0e}"
+        print(line)
+    for name, values in ratios.items():
+        mean = np.exp(np.log(values).mean())
+        print(f"{name}: {min(values):.1f}x SPAMS at least, {mean:.1f}x in the geometric mean")
 
 
 if __name__ == "__main__":
-    main()
+    main(with_peers="--no-peers" not in sys.argv)

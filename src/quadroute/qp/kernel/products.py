@@ -23,7 +23,7 @@ from quadroute.qp.records import Settings
 from quadroute.runtime.threads import parallel_for
 
 # A tile of sums fills most of the vector registers. ROWS divides COLUMNS.
-_ROWS, _COLUMNS = (8, 16) if binding.get_host_cpu_features().get("avx512f") else (4, 12)
+_ROWS, _COLUMNS = (8, 16) if binding.get_host_cpu_features().get("avx512f") else (4, 8)
 _DEPTH = 256
 _THREAD_WORK = 2_000_000
 
