@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from quadroute.pretrained.model.storage import StoredModel
+from quadroute.pretrained.model.weight_files import StoredModel
 from quadroute.report.table import Table, cell, markdown_table
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from quadroute.pretrained.calibration.batches import Batches
-from quadroute.pretrained.calibration.mix import gather_texts
+from quadroute.pretrained.calibration.splits import gather_texts
 from quadroute.pretrained.calibration.windows import draw
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
+from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.stream import HEAD_TOKENS, MIXTURE_TOKENS, Stream
+from quadroute.pretrained.model.streaming import HEAD_TOKENS, MIXTURE_TOKENS, Stream
 from quadroute.report.table import Table, cell, markdown_table
 from quadroute.runtime.device import pick_device
 from quadroute.text.documents import read_documents
@@ -51,48 +51,49 @@ def expert_scores(stream, batches):
 
     It is given both all of shrink's tokens and the text alone, and is held to whichever serves it better.
     """
-    hidden, scores = stream.embed(batches.ids), {"REAP": {}, "REAP, text only": {}, "frequency": {}}
-    for index in range(len(stream)):
-        layer = stream.layer(index)
-        if layer.mixture is None:
-            hidden = layer(hidden, batches)
-            continue
-        hidden, inputs = layer.split(hidden, batches)
-        logits = layer.mixture.gate.logits(inputs)
+    scores = {"REAP": {}, "REAP, text only": {}, "frequency": {}}
+    from_text = batches.real & (batches.sources != SUPPLEMENT)
+
+    def visit(layer):
+        logits, index = layer.mixture.gate.logits(layer.inputs), str(layer.index)
         experts, gates = layer.mixture.gate.route(logits)
         saliency = torch.zeros_like(logits)
-        for rows in torch.arange(len(inputs), device=inputs.device).split(MIXTURE_TOKENS // 4):
-            outputs = layer.mixture.outputs(inputs[rows], experts[rows])
+        for rows in torch.arange(len(logits), device=logits.device).split(MIXTURE_TOKENS // 4):
+            outputs = layer.mixture.outputs(layer.inputs[rows], experts[rows])
             saliency[rows[:, None], experts[rows]] = gates[rows] * outputs.norm(dim=-1)
-            hidden[rows] += layer.gain * (gates[rows, None].to(outputs.dtype) @ outputs)[:, 0]
+            layer.rest[rows] += layer.gain * (gates[rows, None].to(outputs.dtype) @ outputs)[:, 0]
         routed = torch.zeros_like(logits).scatter_(1, experts, 1)
-        for name, tokens in (("REAP", batches.real), ("REAP, text only", batches.from_text)):
-            scores[name][str(index)] = (saliency[tokens].sum(0) / routed[tokens].sum(0).clamp(min=1)).tolist()
-        scores["frequency"][str(index)] = routed[batches.real].sum(0).tolist()
+        for name, tokens in (("REAP", batches.real), ("REAP, text only", from_text)):
+            scores[name][index] = (saliency[tokens].sum(0) / routed[tokens].sum(0).clamp(min=1)).tolist()
+        scores["frequency"][index] = routed[batches.real].sum(0).tolist()
+        return layer.rest
+
+    stream.walk(batches, "Scoring experts", visit)
     return scores
 
 
-def round_to_4_bits(layer):
+class RoundedStream(Stream):
     """Round to nearest, with one scale for 32 weights, as GGUF's Q4_0 does. Routers are spared, as there."""
-    router = layer.mixture and layer.mixture.gate.weight
-    for weight in layer.module.parameters():
-        if weight.ndim > 1 and weight is not router:
-            for blocks in weight.view(-1, 32).split(8192):
-                scale = blocks.gather(1, blocks.abs().max(1, keepdim=True).indices).float() / -8
-                blocks.copy_((blocks / scale).nan_to_num().round().clamp(-8, 7) * scale)
+
+    def layer(self, index):
+        module, router = super().layer(index), f"{self.family.block}.{self.family.router}.weight"
+        for name, weight in module.named_parameters():
+            if weight.ndim > 1 and name != router:
+                for blocks in weight.view(-1, 32).split(8192):
+                    scale = blocks.gather(1, blocks.abs().max(1, keepdim=True).indices).float() / -8
+                    blocks.copy_((blocks / scale).nan_to_num().round().clamp(-8, 7) * scale)
+        return module
 
 
-def log_perplexity(stream, batches, *, scores=None, experts=None, top_k=None, bits=16):
-    def load(index):
-        layer = stream.layer(index)
-        if bits == 4:
-            round_to_4_bits(layer)
-        if layer.mixture is None or top_k is None:
-            return layer
+def log_perplexity(checkpoint, batches, *, scores=None, experts=None, top_k=None, bits=16):
+    def prune(index, mixture):
+        if top_k is None:
+            return mixture
         kept = torch.tensor(scores[str(index)]).topk(experts).indices if scores else torch.arange(experts)
-        return layer.with_mixture(layer.mixture.keep(kept, top_k))
+        return mixture.keep(kept, top_k)
 
-    logits = stream.predictions(stream.run(batches, "Scoring", load))
+    stream = (RoundedStream if bits == 4 else Stream)(checkpoint, batches.ids.device)
+    logits = stream.predictions(stream.walk(batches, "Scoring", edit=prune))
     pairs = zip(logits, batches.labels.split(HEAD_TOKENS), strict=True)
     return sum(float(cross_entropy(z, labels, reduction="sum")) for z, labels in pairs) / len(batches.labels)
 
@@ -100,7 +101,6 @@ def log_perplexity(stream, batches, *, scores=None, experts=None, top_k=None, bi
 class Comparison:
     def __init__(self, model, data, work, device):
         self.source, self.data, self.work, self.device = Checkpoint(model), data, work, device
-        self.stream = Stream(self.source, device)
         self.train = data / "wikitext-2/train.txt"
         self.batches = cache(self._batches)
 
@@ -120,7 +120,7 @@ class Comparison:
     def _scores(self):
         options = {"tokens": SHRINK_TOKENS, "random_share": RANDOM_SHARE, "seed": 0, "device": self.device}
         windows = gather_texts(self.source, [self.train], **options).calibration
-        return expert_scores(self.stream, Batches.of(windows, self.device))
+        return expert_scores(Stream(self.source, self.device), Batches.of(windows, self.device))
 
     def shrink(self, experts, top_k):
         out = self.work / f"{experts}x{top_k}"
@@ -131,11 +131,11 @@ class Comparison:
     def loss(self, method, experts, top_k, text, bits):
         def compute():
             if method == "shrink":
-                shrunk = Stream(Checkpoint(self.shrink(experts, top_k)[0]), self.device)
+                shrunk = Checkpoint(self.shrink(experts, top_k)[0])
                 return log_perplexity(shrunk, self.batches(text), bits=bits)
             scores = None if method == "config edit" else self.remembered("scores", self._scores)[method]
             options = {"scores": scores, "experts": experts, "top_k": top_k, "bits": bits}
-            return log_perplexity(self.stream, self.batches(text), **options)
+            return log_perplexity(self.source, self.batches(text), **options)
 
         return self.remembered(f"loss {method} {experts}x{top_k} {text} {bits}", compute)
 
@@ -145,10 +145,13 @@ class Comparison:
         return self.loss(method, experts, top_k, text, bits) - original
 
     def rows(self, experts, top_k, bits, texts):
-        rivals = ["REAP", "REAP, text only"] if experts < self.source.num_experts else ["config edit"]
+        rivals = (
+            ["REAP", "REAP, text only", "frequency"] if experts < self.source.num_experts else ["config edit"]
+        )
         for text in texts:
-            methods = ["shrink", *rivals, *(["frequency"] if len(rivals) > 1 and bits == 16 else [])]
-            damage = {method: self.damage(method, experts, top_k, text, bits) for method in methods}
+            damage = {
+                method: self.damage(method, experts, top_k, text, bits) for method in ["shrink", *rivals]
+            }
             ratio = damage["shrink"] / min(damage[rival] for rival in rivals)
             figures = [cell(damage.get(method), ".3f") for method in METHODS]
             yield [f"{experts} experts, top-{top_k}", str(bits), text, *figures, cell(ratio, ".2f")]
@@ -174,7 +177,7 @@ def main():
     for budget in budgets:
         print(budget, comparison.shrink(*budget)[1])
     rows = [row for bits in options.bits for b in budgets for row in comparison.rows(*b, bits, options.texts)]
-    caption = "Damage is the rise in log perplexity. The ratio is to the better REAP, or to the config edit."
+    caption = "Damage is the rise in log perplexity. The ratio is to the best other method in its row."
     print(markdown_table(Table(["model", "bits", "text", *METHODS, "ratio"], rows, caption, labels=3)))
 
 

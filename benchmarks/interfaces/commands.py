@@ -21,7 +21,7 @@ from quadroute.experiments.contestants import find_contestants
 from quadroute.experiments.settings import Settings
 from quadroute.experiments.trainer import Trainer, corpus_for
 from quadroute.pretrained.calibration.windows import window_length
-from quadroute.pretrained.model.storage import bars_on_terminal_only
+from quadroute.pretrained.model.hub import bars_on_terminal_only
 from quadroute.text.builtin import builtin_documents
 from tests.pretrained.tiny import save, tiny_model
 

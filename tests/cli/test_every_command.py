@@ -9,7 +9,7 @@ import pytest
 
 from quadroute.cli import COMMANDS, main
 from quadroute.experiments.trainer import Trainer
-from quadroute.pretrained.model.stream import Stream
+from quadroute.pretrained.model.streaming import Stream
 from quadroute.report import page
 from tests.experiments.micro import FLAGS
 from tests.pretrained.tiny import prose, save, tiny_model

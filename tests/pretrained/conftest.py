@@ -2,9 +2,9 @@ from functools import cache
 
 import pytest
 
-from quadroute.pretrained.calibration.batches import Batches
+from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.stream import Stream
+from quadroute.pretrained.model.streaming import Stream
 from tests.pretrained.tiny import prose, random_windows, save, tiny_model
 
 
@@ -23,11 +23,17 @@ def text(tmp_path_factory):
 
 @pytest.fixture
 def last_layer(saved, device):
-    """A family's last layer, with `rest` and `inputs` for 512 random tokens."""
+    """A family's last layer, run as far as its experts on 512 random tokens."""
 
     def build(family):
-        stream = Stream(Checkpoint(saved(family)), device)
-        batches, layer = Batches.of(random_windows(*[64] * 8), device), stream.layer(2)
-        return layer, *layer.split(stream.embed(batches.ids), batches)
+        stream, layers = Stream(Checkpoint(saved(family)), device), []
+        batches = Batches.of(random_windows(*[64] * 8), device)
+        stream.walk(
+            batches,
+            "",
+            lambda layer: layers.append(layer) or layer.rest,
+            after=(1, stream.embed(batches.ids)),
+        )
+        return layers[0]
 
     return build

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from quadroute.pretrained.calibration.windows import Window
+from quadroute.pretrained.model.batches import Window
 from quadroute.pretrained.model.families import FAMILIES
 
 TEMPLATE = (

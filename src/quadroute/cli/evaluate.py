@@ -4,9 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show
+from quadroute.cli.model_options import Model, MoreText, Seed, Text, all_text, show, streaming_imports
 from quadroute.cli.options import Device, Out
-from quadroute.cli.start_up import quick_imports
 from quadroute.pretrained.defaults import EVALUATE_TOKENS
 
 
@@ -21,7 +20,7 @@ def command(
     out: Out = None,
 ) -> None:
     """Compare two checkpoints' predictions on the same text."""
-    with quick_imports(huge_pages=True):
+    with streaming_imports():
         from quadroute.commands.evaluate import evaluate
         from quadroute.report.evaluation import quality_table
 

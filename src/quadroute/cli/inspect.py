@@ -4,9 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show
+from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show, streaming_imports
 from quadroute.cli.options import Device, Out
-from quadroute.cli.start_up import quick_imports
 from quadroute.pretrained.defaults import INSPECT_TOKENS
 
 
@@ -24,7 +23,7 @@ def command(
 
     With no --text, it routes text sampled from the model.
     """
-    with quick_imports(huge_pages=True):
+    with streaming_imports():
         from quadroute.commands.inspect import inspect
         from quadroute.report.inspection import budget_table, layer_table
 

@@ -1,10 +1,14 @@
 """What `inspect`, `shrink` and `evaluate` have in common on the command line."""
 
+import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from quadroute.cli.start_up import quick_imports
 
 Model = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
 Text = Annotated[
@@ -15,6 +19,17 @@ Text = Annotated[
 MoreText = Annotated[list[Path] | None, Argument(hidden=True, metavar="")]
 Ranks = Annotated[int | None, Option(help="Expert-parallel ranks to spread the load over.")]
 Seed = Annotated[int, Option(help="Picks the sample of the text.")]
+
+
+def streaming_imports() -> AbstractContextManager[None]:
+    """Set torch up to stream a model. It reads these settings on first use."""
+    # Each layer is allocated anew, which huge pages make quicker.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # PyTorch and oneDNN each keep 1,024 CPU kernels, one for each shape, and experts never repeat a shape.
+    # Full, those caches hold most of a gigabyte.
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    return quick_imports()
 
 
 def all_text(text: list[Path] | None, more: list[Path] | None) -> list[Path] | None:

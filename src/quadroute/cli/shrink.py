@@ -5,9 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show
+from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show, streaming_imports
 from quadroute.cli.options import Device
-from quadroute.cli.start_up import quick_imports
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 
 
@@ -31,12 +30,22 @@ def command(
 
     With no --text, it calibrates on text sampled from the model. Repeat an interrupted command to resume it.
     """
-    arguments = {**locals(), "text": all_text(text, more_text)}
-    del arguments["more_text"]
-    with quick_imports(huge_pages=True):
+    with streaming_imports():
         from quadroute.commands.shrink import shrink
         from quadroute.report.shrinking import notes, outcome_tables, size_table
 
-    result = shrink(**arguments)
+    result = shrink(
+        model,
+        all_text(text, more_text),
+        out=out,
+        keep_experts=keep_experts,
+        top_k=top_k,
+        ranks=ranks,
+        tokens=tokens,
+        random_share=random_share,
+        seed=seed,
+        device=device,
+        dry_run=dry_run,
+    )
     tables = [size_table(result), *(outcome_tables(result.outcome) if result.outcome else [])]
     show(tables, notes(result), None if dry_run else result.folder)

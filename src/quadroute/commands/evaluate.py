@@ -6,15 +6,14 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import publish
-from quadroute.pretrained.calibration.mix import MAX_TOKENS, MIN_TOKENS
+from quadroute.pretrained.calibration.splits import check_sample
 from quadroute.pretrained.defaults import EVALUATE_TOKENS
-from quadroute.pretrained.evaluation import evaluate_files
+from quadroute.pretrained.measure.evaluation import Evaluation, evaluate_files
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.report.evaluation import Evaluation, evaluation_page
+from quadroute.report.evaluation import evaluation_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
-from quadroute.runtime.errors import InputError, check_count
-from quadroute.runtime.limits import MAX_SEED
+from quadroute.runtime.errors import InputError
 from quadroute.runtime.output import check_vacant
 from quadroute.text.documents import Paths, find_files
 
@@ -36,8 +35,7 @@ def evaluate(
     # A folder of source code often holds empty files. A pipe has no size either, but is not a file.
     files = [path for path in files if path.stat().st_size or not path.is_file()] or files
     check_vacant(out)
-    check_count("tokens", tokens, MIN_TOKENS, MAX_TOKENS)
-    check_count("seed", seed, 0, MAX_SEED)
+    check_sample(tokens, seed)
     first, second = Checkpoint(original), Checkpoint(candidate)
     with processes.joined(device):
         scores = evaluate_files(first, second, files, tokens=tokens, seed=seed, device=device)

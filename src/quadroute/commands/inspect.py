@@ -6,22 +6,19 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import publish
-from quadroute.pretrained.calibration.batches import Batches
-from quadroute.pretrained.calibration.mix import MAX_TOKENS, fewest_tokens, gather_windows
-from quadroute.pretrained.calibration.sampling import check_fits
+from quadroute.pretrained.calibration.splits import windows_to_route
 from quadroute.pretrained.calibration.windows import total_tokens
 from quadroute.pretrained.defaults import INSPECT_TOKENS
-from quadroute.pretrained.inspection import profile_layers
+from quadroute.pretrained.measure.inspection import Inspection, profile_layers
+from quadroute.pretrained.measure.ranks import check_ranks
+from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.stream import Stream
-from quadroute.pretrained.placement import check_ranks
-from quadroute.report.inspection import Inspection, inspection_page
+from quadroute.pretrained.model.streaming import Stream
+from quadroute.report.inspection import inspection_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
-from quadroute.runtime.errors import check_count
-from quadroute.runtime.limits import MAX_SEED
 from quadroute.runtime.output import check_vacant
-from quadroute.text.documents import Paths, find_files
+from quadroute.text.documents import Paths
 
 
 def inspect(
@@ -35,21 +32,14 @@ def inspect(
     out: str | PathLike[str] | None = None,
 ) -> Inspection:
     """Measure each layer's loads and overlaps, and predict the error of every top-k and expert count."""
-    device, files = pick_device(device), find_files(text)
+    device = pick_device(device)
     check_vacant(out)
-    check_count("seed", seed, 0, MAX_SEED)
     source = Checkpoint(model)
-    check_count("tokens", tokens, fewest_tokens(source), MAX_TOKENS)
     if ranks is not None:
         check_ranks(ranks, source.num_experts)
-    source.check_weights()
-    if not files:
-        check_fits(source, device)
     with processes.joined(device):
-        [windows] = gather_windows(source, files, budgets=[tokens], seed=seed, device=device)
-        layers = profile_layers(
-            Stream(source, device), Batches.of(processes.my_share(windows), device), ranks
-        )
+        windows = windows_to_route(source, text, tokens=tokens, seed=seed, device=device)
+        layers = profile_layers(Stream(source, device), Batches.of(windows, device), ranks)
         result = partial(
             Inspection,
             source.name,

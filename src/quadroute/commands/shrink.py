@@ -9,20 +9,26 @@ import torch
 
 from quadroute import __version__
 from quadroute.commands.reports import write_report
-from quadroute.pretrained.budget import Budget, resolve_budget
-from quadroute.pretrained.calibration.mix import FIRST_SHARE, MAX_TOKENS, Texts, fewest_tokens, gather_texts
 from quadroute.pretrained.calibration.sampling import check_fits
+from quadroute.pretrained.calibration.splits import (
+    FIRST_SHARE,
+    Texts,
+    check_sample,
+    fewest_tokens,
+    gather_texts,
+)
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.stream import Stream
-from quadroute.pretrained.shrinking import shrink_checkpoint
-from quadroute.pretrained.sizes import check_disk, needs_of, size_of
-from quadroute.pretrained.workspace import folder_for, open_workspace
-from quadroute.report.shrinking import Shrunk, shrink_page
+from quadroute.pretrained.model.streaming import Stream
+from quadroute.pretrained.shrink.budget import Budget, resolve_budget
+from quadroute.pretrained.shrink.pipeline import shrink_checkpoint
+from quadroute.pretrained.shrink.result import Shrunk
+from quadroute.pretrained.shrink.resuming import folder_for, open_workspace
+from quadroute.pretrained.shrink.sizes import check_disk, needs_of, size_of
+from quadroute.report.shrinking import shrink_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
-from quadroute.runtime.errors import InputError, check_count, check_range
-from quadroute.runtime.limits import MAX_SEED
+from quadroute.runtime.errors import InputError, check_range
 from quadroute.runtime.output import check_vacant, check_writable
 from quadroute.runtime.progress import announce
 from quadroute.text.documents import Paths, find_files
@@ -54,14 +60,13 @@ def shrink(
         _check_out(Path(out), Path(model))
     source = Checkpoint(model)
     budget = resolve_budget(source, keep_experts, top_k, ranks)
-    check_count("seed", seed, 0, MAX_SEED)
-    check_count("tokens", tokens, fewest_tokens(source), MAX_TOKENS)
+    check_sample(tokens, seed, fewest=fewest_tokens(source))
     check_range("random-share", random_share, 0, 1)
     source.check_weights()
     result = Shrunk(
         model=source.name,
         folder=None if out is None else Path(out),
-        original=size_of(source, Budget(source.num_experts, source.top_k)),
+        original=size_of(source, Budget.of(source)),
         shrunk=size_of(source, budget),
         needs=needs_of(source, budget, round(tokens * (1 + random_share + FIRST_SHARE))),
         settings={
@@ -117,9 +122,7 @@ def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.devic
         texts = Texts.unpacked(workspace.step("texts", lambda: (texts or gather()).packed() if leads else {}))
         _announce_text(texts.counts()["calibration"], settings["tokens"])
         folder = workspace.folder / "checkpoint"
-        outcome = shrink_checkpoint(
-            stream, budget, texts, workspace, parallel_ranks=settings["ranks"], folder=folder
-        )
+        outcome = shrink_checkpoint(stream, budget, texts, workspace, ranks=settings["ranks"], folder=folder)
         finished = replace(result, tokens=texts.counts(), outcome=outcome)
         # Every process must have finished reading the checkpoint before it moves.
         processes.wait_for_all()

@@ -1,12 +1,12 @@
 """The result of `evaluate`, as a table and a page."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from matplotlib.axes import Axes
 
-from quadroute.pretrained.quality import Estimate, Quality
+from quadroute.pretrained.measure.evaluation import Evaluation
+from quadroute.pretrained.measure.quality import Estimate, Quality
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import picture
 from quadroute.report.table import Table, cell
@@ -20,14 +20,6 @@ _MEASURES = (
     ("damage", "damage", ".4f"),
 )
 _MOST_BARS = 30
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    original: str
-    candidate: str
-    folder: Path
-    files: dict[str, Quality]
 
 
 def quality_table(texts: Mapping[str, Quality]) -> Table:

@@ -1,31 +1,19 @@
 """The result of `inspect`, as tables and a page."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean
 
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from quadroute.pretrained.inspection import LayerProfile
-from quadroute.pretrained.placement import max_violation
+from quadroute.pretrained.measure.inspection import Inspection, LayerProfile
+from quadroute.pretrained.measure.ranks import max_violation
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import Picture, picture
 from quadroute.report.table import Table, cell
 
 _PARTS = 8
-
-
-@dataclass(frozen=True)
-class Inspection:
-    model: str
-    folder: Path
-    experts: int
-    top_k: int
-    tokens: int
-    layers: list[LayerProfile]
 
 
 def numbers(experts: Sequence[int]) -> str:

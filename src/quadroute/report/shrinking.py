@@ -1,42 +1,17 @@
 """The result of `shrink`, as tables and a page."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from statistics import mean
-from typing import Any
 
 from matplotlib.axes import Axes
 
-from quadroute.pretrained.shrinking import Outcome
-from quadroute.pretrained.sizes import Needs, Size
+from quadroute.pretrained.shrink.result import Outcome, Shrunk
+from quadroute.pretrained.shrink.stages import TITLES
 from quadroute.report.evaluation import describe_quality, quality_table
 from quadroute.report.inspection import numbers
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import Picture, picture
 from quadroute.report.table import Table, cell
 from quadroute.runtime.device import GIB
-
-_STAGES = {
-    "selection": "choose experts, set top-k",
-    "weights": "fit expert weights",
-    "router": "fit router rows",
-    "refit": "refit down projections",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Shrunk:
-    """A dry run has no `tokens` and no `outcome`."""
-
-    model: str
-    folder: Path | None
-    original: Size
-    shrunk: Size
-    needs: Needs
-    settings: dict[str, Any]
-    device: str
-    tokens: dict[str, int] | None = None
-    outcome: Outcome | None = None
 
 
 def size_table(result: Shrunk) -> Table:
@@ -64,7 +39,7 @@ def stage_table(outcome: Outcome) -> Table:
     rows, best = [], None
     for stage in outcome.stages:
         change = cell(stage.kl / best - 1, "+.1%") if best else "-"
-        rows.append([_STAGES[stage.name], cell(stage.kl, ".4f"), change, "yes" if stage.kept else "no"])
+        rows.append([TITLES[stage.name], cell(stage.kl, ".4f"), change, "yes" if stage.kept else "no"])
         best = stage.kl if stage.kept else best
     caption = "A stage is kept only if it lowers KL divergence from the original on held-out text."
     return Table(["stage", "held-out KL", "change", "kept"], rows, caption)
@@ -117,7 +92,7 @@ def shrink_page(result: Shrunk) -> Page:
         f"With {shrunk.experts} of {original.experts} experts and top-{shrunk.top_k}, the model has "
         f"{shrunk.parameters / original.parameters:.0%} of its parameters and "
         f"{shrunk.active_parameters / original.active_parameters:.0%} of its active parameters.",
-        f"On text that chose nothing, {describe_quality(outcome.quality)}.",
+        f"On the test text, {describe_quality(outcome.quality)}.",
         *notes(result),
     ]
     text = (
@@ -138,7 +113,7 @@ def _error_picture(outcome: Outcome) -> Picture:
     def draw(axes: Axes) -> None:
         indices = [layer.index for layer in outcome.layers]
         for stage in outcome.layers[0].errors:
-            axes.plot(indices, [layer.errors[stage] for layer in outcome.layers], ".-", label=_STAGES[stage])
+            axes.plot(indices, [layer.errors[stage] for layer in outcome.layers], ".-", label=TITLES[stage])
         axes.set(xlabel="layer", ylabel="relative squared error", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
         axes.legend()

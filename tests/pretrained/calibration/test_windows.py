@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from quadroute.pretrained.calibration.batches import Batches
 from quadroute.pretrained.calibration.supplement import first_tokens, supplement
 from quadroute.pretrained.calibration.windows import draw, total_tokens
+from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
 from quadroute.runtime.errors import InputError
 from quadroute.text.documents import Document, read_documents
 from tests.pretrained.tiny import prose, tiny_tokenizer
@@ -100,4 +100,4 @@ def test_first_tokens_take_no_padding_and_count_in_early_layers_only(text):
     [windows] = drawn(read_documents(text), [512])
     batches = Batches.of(first_tokens(windows, tiny_tokenizer(), count=10, seed=0) + windows, "cpu")
     assert len(batches.ids) == 522
-    assert batches.fitted_on(1, 4).all() and batches.fitted_on(2, 4).equal(batches.from_text)
+    assert batches.fitted_on(1, 4).all() and batches.fitted_on(2, 4).equal(batches.sources != SUPPLEMENT)

@@ -1,14 +1,13 @@
 """Calibration text from the model itself, for users who bring none."""
 
-from contextlib import closing
 from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
-from quadroute.pretrained.calibration.windows import Window, opening, window_length
+from quadroute.pretrained.calibration.windows import opening, window_length
+from quadroute.pretrained.model.batches import Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.runtime.device import GIB, free_memory
 from quadroute.runtime.errors import InputError
@@ -43,27 +42,19 @@ def sample_windows(
         for word in _FIRST_WORDS.split()
     ]
     prompts = torch.tensor([starts[i % len(starts)] for i in range(sum(counts))], device=device)
-    model = checkpoint.load_whole(device)
-    # With no end token, a document that ends is followed by another, as in pretraining.
-    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=length, pad_token_id=0)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        rows = _continued(model, prompts, length)
+    model, generator = checkpoint.load_whole(device), torch.Generator(device).manual_seed(seed)
+    batches = prompts.tensor_split(ceil(len(prompts) / _BATCH))
+    rows = [row for batch in batches for row in _continued(model, batch, length, generator).tolist()]
     windows = (Window(ids, [False] + [True] * (len(ids) - 1), source) for source, ids in enumerate(rows))
     return [[next(windows) for _ in range(count)] for count in counts]
 
 
-def _continued(model: Any, prompts: Tensor, length: int) -> list[list[int]]:
-    """The bar moves with each token: one batch takes minutes on a CPU."""
-    batches, rows = prompts.tensor_split(ceil(len(prompts) / _BATCH)), []
-    with closing(track(range(len(batches) * (length - prompts.shape[1])), "Sampling text")) as steps:
-
-        def tick(_: Tensor, scores: Tensor) -> Tensor:
-            next(steps, None)
-            return scores
-
-        for batch in batches:
-            rows += model.generate(
-                batch, attention_mask=torch.ones_like(batch), logits_processor=[tick]
-            ).tolist()
-    return rows
+@torch.no_grad()
+def _continued(model: Any, ids: Tensor, length: int, generator: torch.Generator) -> Tensor:
+    """Unlike `generate`, this leaves the global seeds alone. As in pretraining, an end token ends nothing."""
+    new, cache = ids, None
+    for _ in track(range(length - ids.shape[1]), "Sampling text"):
+        output = model(new, past_key_values=cache, use_cache=True, output_router_logits=False)
+        new = torch.multinomial(output.logits[:, -1].float().softmax(-1), 1, generator=generator)
+        ids, cache = torch.cat([ids, new], 1), output.past_key_values
+    return ids

@@ -10,7 +10,8 @@ from itertools import accumulate
 from typing import Any
 
 from quadroute.pretrained.calibration.conversations import render
-from quadroute.pretrained.calibration.windows import SUPPLEMENT, Window, opening
+from quadroute.pretrained.calibration.windows import opening
+from quadroute.pretrained.model.batches import SUPPLEMENT, Window
 
 # Byte-pair vocabularies are numbered roughly by frequency, so Zipf's law on the ids mimics pretraining text.
 _ZIPF_OFFSET = 300

@@ -3,28 +3,18 @@
 import heapq
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from quadroute.pretrained.calibration.conversations import encode_conversation
+from quadroute.pretrained.model.batches import Window
 from quadroute.text.documents import Document
 
 WINDOW = 512
-SUPPLEMENT = -1  # the source of a window that comes from no document
 WINDOWS_PER_CONVERSATION = 4
 # More than a token of any usual text holds, so a passage of this many characters a token fills its window.
 _CHARACTERS_PER_TOKEN = 8
 # Conversations with short answers may cost this many tokens for each one of a judged budget, and no more.
 _MOST_TOKENS_PER_SCORED = 4
-
-
-@dataclass(frozen=True)
-class Window:
-    """One sequence. `scored` marks the tokens whose prediction counts; `source` numbers its document."""
-
-    ids: list[int]
-    scored: list[bool]
-    source: int
 
 
 def total_tokens(windows: Iterable[Window]) -> int:

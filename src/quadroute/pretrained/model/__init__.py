@@ -1,1 +1,1 @@
-"""What a checkpoint is: its family, its files, and its layers read one at a time."""
+"""What a checkpoint is: its family, its files, and a walk over its layers that holds one at a time."""

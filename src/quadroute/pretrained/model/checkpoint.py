@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from copy import deepcopy
 from functools import cached_property
+from math import ceil
 from os import PathLike
 from typing import Any
 
@@ -12,18 +13,14 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
+from quadroute import _compat
 from quadroute.pretrained.model.families import FAMILIES, Family, family_of
-from quadroute.pretrained.model.storage import StoredModel, bars_on_terminal_only
+from quadroute.pretrained.model.hub import bars_on_terminal_only
+from quadroute.pretrained.model.weight_files import StoredModel
 from quadroute.runtime.errors import InputError
 
+_loading = _compat.model_loading()
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
@@ -78,6 +75,17 @@ class Checkpoint(StoredModel):
         return self.config.num_experts_per_tok
 
     @property
+    def groups(self) -> int:
+        """The routing groups: equal runs of experts, of which a token may use only its best few."""
+        return self.family.groups(self.config)[0]
+
+    def expert_counts(self, top_k: int) -> range:
+        """The counts that a stock router can take. Groups are equal, and scored by their two best experts."""
+        groups, top_groups = self.family.groups(self.config)
+        per_group = max(ceil(top_k / top_groups), 2 if self.family.sigmoid else 1)
+        return range(groups * per_group, self.num_experts + 1, groups)
+
+    @property
     def has_tokenizer(self) -> bool:
         return any(
             (self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -106,25 +114,32 @@ class Checkpoint(StoredModel):
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(deepcopy(self.config), trust_remote_code=False).eval()
 
-    @property
+    @cached_property
     def moe_layers(self) -> list[int]:
         family = self.family
         return [
             i for i, layer in enumerate(self.skeleton.model.layers) if family.moe_block(layer) is not None
         ]
 
+    @property
+    def prediction_layers(self) -> list[int]:
+        """MoE layers past the last, for multi-token prediction. transformers does not load them."""
+        names = set(self.names.values())
+        past = {layer_of(name) or 0 for name in names} - set(range(self.config.num_hidden_layers))
+        return sorted(index for index in past if f"{self.family.router_name(index)}.weight" in names)
+
     @cached_property
     def _transforms(self) -> tuple[list[Any], list[Any]]:
-        mapping = get_model_conversion_mapping(self.skeleton, add_legacy=False)
+        mapping = _compat.weight_conversions(self.skeleton)
         return (
-            [step for step in mapping if isinstance(step, WeightRenaming)],
-            [step for step in mapping if isinstance(step, WeightConverter)],
+            [step for step in mapping if isinstance(step, _loading.WeightRenaming)],
+            [step for step in mapping if isinstance(step, _loading.WeightConverter)],
         )
 
     @cached_property
     def names(self) -> dict[str, str]:
         """For each name on disk, the name in memory. Tensors stored one per expert share theirs."""
-        return {key: rename_source_key(key, *self._transforms)[0] for key in self.entries}
+        return {key: _loading.rename_source_key(key, *self._transforms)[0] for key in self.entries}
 
     def check_weights(self) -> None:
         """Refuse weights that are missing, of another size than the config says, or not floating point."""
@@ -153,7 +168,7 @@ class Checkpoint(StoredModel):
         tensors, pending = {}, {}
         stored = self.read_stored(key for key, name in self.names.items() if name in wanted)
         for key in list(stored):
-            name, pattern = rename_source_key(key, *self._transforms)
+            name, pattern = _loading.rename_source_key(key, *self._transforms)
             if pattern is None:
                 tensors[name] = stored.pop(key)
                 continue
@@ -168,7 +183,7 @@ class Checkpoint(StoredModel):
         """Undo `read` for one tensor, in the layout that this checkpoint uses."""
         if name in self.entries:
             return {name: tensor}
-        return revert_weight_conversion(self.skeleton, {name: tensor})
+        return _loading.revert_weight_conversion(self.skeleton, {name: tensor})
 
     def load_whole(self, device: torch.device) -> Any:
         """The stock model with all its weights."""

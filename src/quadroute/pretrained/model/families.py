@@ -28,6 +28,13 @@ class Family:
         """Whether the weights of a token's experts are divided by their sum."""
         return self.always_renormalised or bool(config.norm_topk_prob)
 
+    def groups(self, config: Any) -> tuple[int, int]:
+        """How many groups the router has, and how many of them a token may use."""
+        return (config.n_group, config.topk_group) if self.sigmoid else (1, 1)
+
+    def router_name(self, layer: int) -> str:
+        return f"model.layers.{layer}.{self.block}.{self.router}"
+
     def moe_block(self, layer: Any) -> Any | None:
         """A decoder layer's MoE block, or None if the layer is dense."""
         block = getattr(layer, self.block)

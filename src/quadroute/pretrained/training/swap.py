@@ -16,7 +16,7 @@ from transformers.utils import logging
 
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.families import family_of
-from quadroute.pretrained.model.storage import bars_on_terminal_only
+from quadroute.pretrained.model.hub import bars_on_terminal_only
 from quadroute.pretrained.training.gate import SwappedGate
 from quadroute.pretrained.training.hooks import connect
 from quadroute.routers.base import Router

@@ -1,0 +1,81 @@
+"""Windows of tokens, laid end to end in runs of one padded length, so that hidden states are one matrix."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from quadroute.runtime import processes
+
+SUPPLEMENT = -1  # the source of a window that comes from no document
+_LENGTH_STEP = 32
+_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Window:
+    """One sequence. `scored` marks the tokens whose prediction counts; `source` numbers its document."""
+
+    ids: list[int]
+    scored: list[bool]
+    source: int
+
+
+@dataclass(frozen=True)
+class Batches:
+    """One process's share of some windows. Padding is on the right, where causal attention hides it."""
+
+    ids: Tensor  # (positions,)
+    real: Tensor  # False on padding
+    predicts: Tensor  # True where the next token is scored
+    window: Tensor  # the number of the window, among those of all processes
+    window_sources: Tensor  # (windows,)
+    lengths: list[int]  # padded, one for each window of this share
+
+    @classmethod
+    def of(cls, windows: Sequence[Window], device: torch.device) -> "Batches":
+        ids, real, predicts, numbers, lengths = [], [], [], [], []
+        for number in sorted(processes.my_share(range(len(windows))), key=lambda n: -len(windows[n].ids)):
+            window = windows[number]
+            padding = -len(window.ids) % _LENGTH_STEP if len(window.ids) > 1 else 0
+            lengths.append(len(window.ids) + padding)
+            ids += window.ids + [0] * padding
+            real += [True] * len(window.ids) + [False] * padding
+            predicts += window.scored[1:] + [False] * (padding + 1)
+            numbers += [number] * lengths[-1]
+        tensor = partial(torch.tensor, device=device)
+        sources = tensor([window.source for window in windows])
+        return cls(tensor(ids), tensor(real), tensor(predicts), tensor(numbers), sources, lengths)
+
+    def spans(self) -> Iterator[tuple[slice, int]]:
+        """Runs of positions that make one batch each, with the length of their windows."""
+        start = 0
+        for length, equal in groupby(self.lengths):
+            stop = start + length * len(list(equal))
+            step = length * max(1, _BATCH_TOKENS // length)
+            yield from ((slice(first, min(first + step, stop)), length) for first in range(start, stop, step))
+            start = stop
+
+    @property
+    def labels(self) -> Tensor:
+        """The scored tokens, in order."""
+        return self.ids.roll(-1)[self.predicts]
+
+    @property
+    def sources(self) -> Tensor:
+        """The document that each position is from."""
+        return self.window_sources[self.window]
+
+    def fitted_on(self, index: int, layers: int) -> Tensor:
+        """True on the tokens that a layer is fitted on.
+
+        Windows of one token are there to protect attention sinks, which form early. Later they would only
+        distort the fit, so they count in the first half of the layers.
+        """
+        fitted = self.real.clone()
+        if 2 * index >= layers:
+            fitted[len(fitted) - self.lengths.count(1) :] = False
+        return fitted

@@ -1,0 +1,1 @@
+"""Make a smaller stock checkpoint. `pipeline.py` is the whole method, from top to bottom."""

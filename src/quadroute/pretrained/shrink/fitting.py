@@ -1,0 +1,117 @@
+"""Fit the stages of every layer. These are the long passes, so each resumes at its last finished layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from quadroute.pretrained.measure.overlap import candidates_needed, squared_norms
+from quadroute.pretrained.measure.sample import pooled_overlap, sample_positions
+from quadroute.pretrained.model.batches import Batches
+from quadroute.pretrained.model.streaming import Edit, MoELayer, Stream, unedited
+from quadroute.pretrained.shrink.budget import Budget
+from quadroute.pretrained.shrink.plan import Plan
+from quadroute.pretrained.shrink.resuming import Tensors, Workspace
+from quadroute.pretrained.shrink.stages import REPAIRS, Selection
+from quadroute.pretrained.shrink.stages.base import RoutingStage, SteeringStage
+from quadroute.runtime import processes
+from quadroute.runtime.errors import InputError
+
+_ORIGINAL = "original"
+
+
+@dataclass(frozen=True)
+class Fitting:
+    stream: Stream
+    budget: Budget
+    batches: Batches  # the calibration text
+    workspace: Workspace
+
+    @property
+    def shrinks(self) -> bool:
+        return self.budget != Budget.of(self.stream.checkpoint)
+
+    def survey(self) -> None:
+        """Run the original and keep its hidden states; choose experts, and fit every routing stage."""
+
+        def visit(layer: MoELayer) -> Tensor:
+            load = processes.summed(layer.mixture.gate.load(layer.inputs[self.batches.real]))
+            sample = layer.at(sample_positions(self.batches, self._counted(layer)))
+            output = layer.finish()
+            if not processes.summed(squared_norms(output).sum()).isfinite():
+                raise InputError(
+                    f"layer {layer.index} of {self.stream.checkpoint.name} gives NaN or infinity"
+                )
+            self.workspace.put(f"load-{layer.index}", {"load": load})
+            self.workspace.put(f"errors-{layer.index}", self._fit_routing(sample))
+            if layer.index == self.stream.checkpoint.moe_layers[-1]:
+                self._select_in_prediction_layers(sample)
+            return output
+
+        self._walk(_ORIGINAL, "Choosing experts", visit)
+
+    def steer(self, kind: type[SteeringStage], plan: Plan) -> None:
+        """Run the model as `plan` leaves it, and fit `kind` to each layer on the way."""
+
+        def visit(layer: MoELayer) -> Tensor:
+            target = self.workspace.get(_output(_ORIGINAL, layer.index))["hidden"]
+            stage, output = kind.fit(layer, target, self._counted(layer), processes.summed)
+            self.workspace.put_stage(stage, layer.index)
+            return output
+
+        self._walk(kind.name, kind.title.capitalize(), visit, plan.apply)
+
+    def _counted(self, layer: MoELayer) -> Tensor:
+        return self.batches.fitted_on(layer.index, len(self.stream))
+
+    def _fit_routing(self, sample: MoELayer) -> Tensors:
+        """Save the stages, and return the layer's own error after each."""
+        gate, budget = sample.mixture.gate, self.budget
+        if not self.shrinks:
+            everyone = Selection(torch.arange(budget.experts), torch.tensor(budget.top_k))
+            self.workspace.put_stage(everyone, sample.index)
+            return {}
+        overlap = pooled_overlap(sample, candidates_needed(gate, budget.experts, budget.top_k))
+        selection, routes = Selection.fit(overlap, gate, budget)
+        self.workspace.put_stage(selection, sample.index)
+        errors = {selection.name: torch.tensor(routes.error())}
+        for kind in REPAIRS:
+            if issubclass(kind, RoutingStage):
+                stage, routes = kind.fit(routes)
+                self.workspace.put_stage(stage, sample.index)
+                errors[stage.name] = torch.tensor(routes.error())
+        return errors
+
+    def _select_in_prediction_layers(self, last: MoELayer) -> None:
+        """They cannot be run, so each keeps what its router uses most on the last layer's inputs."""
+        checkpoint, family, gate = self.stream.checkpoint, self.stream.family, last.mixture.gate
+        for index in checkpoint.prediction_layers:
+            weight, bias = (f"{family.router_name(index)}.{name}" for name in ("weight", family.bias))
+            stored = checkpoint.read([weight, bias])
+            own = replace(gate, weight=stored[weight].to(gate.weight))
+            if gate.bias is not None:
+                own = replace(own, bias=stored.get(bias, 0 * gate.bias).to(gate.bias))
+            load = processes.summed(own.load(last.inputs))
+            self.workspace.put_stage(Selection.busiest(load, gate.groups, self.budget), index)
+
+    def _walk(
+        self, name: str, title: str, visit: Callable[[MoELayer], Tensor], edit: Edit = unedited
+    ) -> None:
+        """The original's outputs are all kept, as targets. Other passes keep the latest, to resume from."""
+        done = [i for i in self.stream.checkpoint.moe_layers if self.workspace.has(_output(name, i))]
+        after = (done[-1], self.workspace.get(_output(name, done[-1]))["hidden"]) if done else None
+
+        def saving(layer: MoELayer) -> Tensor:
+            output = visit(layer)
+            self.workspace.put(_output(name, layer.index), {"hidden": output})
+            if done and name != _ORIGINAL:
+                self.workspace.drop(_output(name, done[-1]))
+            done.append(layer.index)
+            return output
+
+        self.stream.walk(self.batches, title, saving, edit=edit, after=after)
+
+
+def _output(name: str, index: int) -> str:
+    return f"output-{name}-{index}-{{rank}}"

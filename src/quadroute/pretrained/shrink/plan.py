@@ -1,0 +1,47 @@
+"""What becomes of each MoE layer: the experts that it keeps, the repairs made to them, and their order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from quadroute.pretrained.model.mixture import Mixture
+from quadroute.pretrained.shrink.resuming import Workspace
+from quadroute.pretrained.shrink.stages.base import Stage
+from quadroute.pretrained.shrink.stages.selection import Selection
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    selection: Selection
+    repairs: Sequence[Stage] = ()
+    order: Tensor | None = None  # of the kept experts, which evens out the ranks
+
+    @property
+    def kept(self) -> Tensor:
+        """The original's numbers of the experts, in their new order."""
+        return self.selection.kept if self.order is None else self.selection.kept[self.order]
+
+    def apply(self, mixture: Mixture) -> Mixture:
+        for stage in (self.selection, *self.repairs):
+            mixture = stage.apply(mixture)
+        return mixture if self.order is None else mixture.keep(self.order, mixture.gate.top_k)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The plans of all layers. Each is read from the workspace when it is needed, as repairs can be large."""
+
+    workspace: Workspace
+    repairs: Sequence[type[Stage]] = ()
+    orders: Mapping[int, Tensor] = field(default_factory=dict)
+
+    def layer(self, index: int) -> LayerPlan:
+        replaced = {kind.replaces for kind in self.repairs}
+        repairs = [
+            self.workspace.get_stage(kind, index) for kind in self.repairs if kind.name not in replaced
+        ]
+        return LayerPlan(self.workspace.get_stage(Selection, index), repairs, self.orders.get(index))
+
+    def apply(self, index: int, mixture: Mixture) -> Mixture:
+        return self.layer(index).apply(mixture)

@@ -1,0 +1,94 @@
+"""A folder beside the output that keeps finished steps, so that an interrupted run can resume."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from quadroute.pretrained.shrink.stages.base import Stage
+from quadroute.runtime import processes
+from quadroute.runtime.errors import InputError, advice_on_stop
+from quadroute.runtime.output import claimed, holds_anything, remove_temporary_files, write_text
+from quadroute.runtime.tensor_files import save_tensors
+
+FORMAT = 2
+Tensors = dict[str, Tensor]
+SomeStage = TypeVar("SomeStage", bound=Stage)
+
+
+def folder_for(out: Path) -> Path:
+    out = out.resolve()
+    return out.with_name(f"{out.name}.partial")
+
+
+class Workspace:
+    """Steps are named sets of tensors. One with "{rank}" in its name is kept for each process apart."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.folder, self.device = folder, device
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name.format(rank=processes.rank())}.safetensors"
+
+    def has(self, name: str) -> bool:
+        return all(processes.gathered(self._path(name).exists()))
+
+    def get(self, name: str) -> Tensors:
+        return load_file(self._path(name), str(self.device), backend="pread")
+
+    def put(self, name: str, tensors: Tensors) -> None:
+        if "{rank}" in name or processes.leads():
+            save_tensors(tensors, self._path(name))
+        processes.wait_for_all()
+
+    def get_stage(self, kind: type[SomeStage], layer: int) -> SomeStage:
+        return kind(**self.get(f"{kind.name}-{layer}"))
+
+    def put_stage(self, stage: Stage, layer: int) -> None:
+        self.put(f"{stage.name}-{layer}", {name: t for name, t in vars(stage).items() if t is not None})
+
+    def drop(self, name: str) -> None:
+        self._path(name).unlink(missing_ok=True)
+
+    def step(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+        """The step's result, computed only if an earlier run did not finish it."""
+        if not self.has(name):
+            self.put(name, compute())
+        return self.get(name)
+
+
+@contextmanager
+def open_workspace(out: Path, job: Mapping[str, Any], device: torch.device) -> Iterator[Workspace]:
+    """Start or resume the work for `job`. The folder is removed once the block has finished."""
+    folder = folder_for(out)
+    with ExitStack() as locks:
+        processes.from_leader(lambda: _claim(folder, {"format": FORMAT, **job}, locks))
+        with advice_on_stop(f"the same command resumes from {folder}"):
+            yield Workspace(folder, device)
+        processes.wait_for_all()
+    if processes.leads():
+        shutil.rmtree(folder)
+
+
+def _claim(folder: Path, job: dict[str, Any], locks: ExitStack) -> None:
+    record = folder / "job.json"
+    if holds_anything(folder) and not record.exists():
+        raise InputError(
+            f"{folder} is in the way, and is not an unfinished run; move it or choose another --out"
+        )
+    locks.enter_context(claimed(folder, "shrink"))
+    if not record.exists():
+        write_text(record, json.dumps(job))
+    earlier, job = json.loads(record.read_bytes()), json.loads(json.dumps(job))
+    if changed := [key for key in job if earlier.get(key) != job[key]]:
+        raise InputError(
+            f"{folder} holds an unfinished run that differs in {', '.join(changed)}; "
+            "repeat that run's command, remove the folder, or choose another --out"
+        )
+    remove_temporary_files(folder)
