@@ -3,7 +3,6 @@ from itertools import combinations
 
 import pytest
 import torch
-from quadroute.pretrained.reweighting import Routes, fit_scales
 
 from quadroute.pretrained.measure.removal import removal_costs, rerouted_error
 from quadroute.pretrained.measure.sample import pooled_overlap

@@ -1,10 +1,12 @@
 """Calibration text from the model itself, for users who bring none."""
 
+from contextlib import closing
 from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from quadroute.pretrained.calibration.windows import opening, window_length
 from quadroute.pretrained.model.batches import Window
@@ -42,19 +44,26 @@ def sample_windows(
         for word in _FIRST_WORDS.split()
     ]
     prompts = torch.tensor([starts[i % len(starts)] for i in range(sum(counts))], device=device)
-    model, generator = checkpoint.load_whole(device), torch.Generator(device).manual_seed(seed)
-    batches = prompts.tensor_split(ceil(len(prompts) / _BATCH))
-    rows = [row for batch in batches for row in _continued(model, batch, length, generator).tolist()]
+    rows = _continued(checkpoint.load_whole(device), prompts, length, seed)
     windows = (Window(ids, [False] + [True] * (len(ids) - 1), source) for source, ids in enumerate(rows))
     return [[next(windows) for _ in range(count)] for count in counts]
 
 
-@torch.no_grad()
-def _continued(model: Any, ids: Tensor, length: int, generator: torch.Generator) -> Tensor:
-    """Unlike `generate`, this leaves the global seeds alone. As in pretraining, an end token ends nothing."""
-    new, cache = ids, None
-    for _ in track(range(length - ids.shape[1]), "Sampling text"):
-        output = model(new, past_key_values=cache, use_cache=True, output_router_logits=False)
-        new = torch.multinomial(output.logits[:, -1].float().softmax(-1), 1, generator=generator)
-        ids, cache = torch.cat([ids, new], 1), output.past_key_values
-    return ids
+def _continued(model: Any, prompts: Tensor, length: int, seed: int) -> list[list[int]]:
+    """`generate` would sample from the global generators, so we draw each token and make it the best."""
+    batches, rows = prompts.tensor_split(ceil(len(prompts) / _BATCH)), []
+    generator = torch.Generator(prompts.device).manual_seed(seed)
+    # With no end token, a document that ends is followed by another, as in pretraining.
+    model.generation_config = GenerationConfig(max_length=length, pad_token_id=0)
+    with closing(track(range(len(batches) * (length - prompts.shape[1])), "Sampling text")) as steps:
+
+        def draw(_: Tensor, logits: Tensor) -> Tensor:
+            next(steps, None)
+            drawn = torch.multinomial(logits.softmax(-1), 1, generator=generator)
+            return torch.zeros_like(logits).scatter_(1, drawn, 1)
+
+        for batch in batches:
+            rows += model.generate(
+                batch, attention_mask=torch.ones_like(batch), logits_processor=[draw]
+            ).tolist()
+    return rows
