@@ -7,7 +7,6 @@ from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 
 import quadroute as qr
-from quadroute.runtime.memory import empty
 
 VOCABULARY = 32_000
 SEQUENCE = 512
@@ -26,12 +25,16 @@ class Case:
     def __post_init__(self):
         torch.manual_seed(0)
         self.counts = 1 / torch.arange(3.0, VOCABULARY + 3)
+        self.draw_batch()
+        self.gradient = torch.randn_like(self.x)
+
+    def draw_batch(self):
+        """New features, and new ids that follow Zipf's law."""
         self.ids = torch.multinomial(self.counts, self.tokens, replacement=True).view(
             -1, min(SEQUENCE, self.tokens)
         )
         self.ids = self.ids.to(self.device)
         self.x = self.random(*self.ids.shape, self.dim).requires_grad_()
-        self.gradient = torch.randn_like(self.x)
 
     def describe(self):
         sizes = {name: getattr(self, name) for name in ("experts", "top_k", "tokens", "dim", "hidden")}
@@ -46,6 +49,11 @@ class Case:
                 self.dim, self.experts, top_k=self.top_k, token_counts=self.counts, seed=0
             )
             return qr.MoE(router, self.hidden, **options).to(self.dtype)
+
+    def softmax_top_k(self):
+        """Our layer with the peer's routing rule."""
+        with torch.device(self.device):
+            return qr.MoE(qr.TopKRouter(self.dim, self.experts, self.top_k), self.hidden).to(self.dtype)
 
     def transformers(self):
         """The block, and its config, whose `_experts_implementation` picks the back end."""
@@ -72,6 +80,16 @@ class Case:
 
         return run
 
+    def training_step(self, moe):
+        """As `step`, with the update of the router's balance that follows it in training."""
+        passes = self.step(lambda: moe(self.x, self.ids)[0], moe)
+
+        def run():
+            passes()
+            qr.update_balance(moe)
+
+        return run
+
     def products(self):
         """The six matrix products of a forward and backward pass, on equal groups with no padding."""
         rows = self.tokens * self.top_k // self.experts
@@ -86,6 +104,6 @@ class Case:
 
         def run():
             for left, right in pairs:
-                torch.bmm(left, right, out=empty(left, *left.shape[:2], right.shape[2]))
+                torch.bmm(left, right)
 
         return run

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature, mangle_type
 
-from quadroute.layer import rows_triton
+from quadroute.layer import rows, rows_triton
 from quadroute.routers import scoring_triton
 from quadroute.routers.seats import seats_triton
 
@@ -38,8 +38,8 @@ def launch_seats():
 
 def launch_rows():
     x, weights = torch.zeros(8, 64, dtype=torch.bfloat16), torch.zeros(8, 1)
-    slots, places, _ = rows_triton.number_rows(torch.zeros(8, 1, dtype=torch.int64), 8, 0)
-    rows_triton.sum_rows(rows_triton.gather_rows(x, slots, places), places)
+    slots, places, _ = rows.number_rows(torch.zeros(8, 1, dtype=torch.int64), 8, None)
+    rows_triton.sum_rows(rows_triton.gather_rows(x, slots, places), slots, places)
     rows_triton.activate_backward(rows_triton.activate(x, weights, slots, True), x, weights, slots, True)
 
 

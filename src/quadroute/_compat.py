@@ -3,6 +3,7 @@
 Each function imports what it needs, which keeps this module quick to load.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
@@ -33,6 +34,19 @@ def in_forward_mode() -> bool:
     from torch.autograd import forward_ad
 
     return forward_ad._current_level >= 0
+
+
+def reshape_as_own(tensor: "torch.Tensor", shape: "torch.Size") -> "torch.Tensor":
+    """`tensor.view(shape)`, which autograd does not treat as a view. Nothing else may use `tensor`."""
+    import torch
+
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def keep_at_exit(operator: "torch.library.CustomOpDef") -> None:
+    """Let exit handlers use an operator, which PyTorch would unregister before the earlier ones run."""
+    for reference in weakref.getweakrefs(operator._lib):
+        reference.__callback__.atexit = False
 
 
 def hide_from_ddp(model: "torch.nn.Module", names: list[str]) -> None:

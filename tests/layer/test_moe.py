@@ -1,4 +1,5 @@
 import copy
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -6,8 +7,9 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.nn.functional import gelu, silu
 
 import quadroute as qr
+from quadroute.layer.experts import Experts
 from quadroute.routers.presets import ROUTERS
-from quadroute.runtime import operators
+from quadroute.runtime.operators import FORMS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*spare seats")
 DIM = 16
@@ -50,14 +52,14 @@ def test_outputs_and_gradients_match_a_naive_layer(device, dispatch, name, activ
 @pytest.mark.parametrize("dispatch", ["packed", "fixed"])
 @pytest.mark.parametrize(("name", "top_k"), [("latin", 1), ("latin", 3), ("simplex", 2), ("hash", 2)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
-def test_the_default_gpu_operators_train_as_the_cpu_does(
-    monkeypatch, dispatch, name, top_k, dtype, tolerance
-):
+def test_the_definitions_train_as_the_cpu_kernels_do(dispatch, name, top_k, dtype, tolerance):
     moe, (x, ids) = layer(name, top_k=top_k, dispatch=dispatch).to(dtype), batch(dtype=dtype)
-    other, kernel = copy.deepcopy(moe), operators._kernel
+    other = copy.deepcopy(moe)
     expected = training_step(moe, x, ids, ids > 3)
-    monkeypatch.setattr(operators, "_kernel", lambda kernels, _, name: kernel(kernels, "torch", name))
-    found = training_step(other, x, ids, ids > 3)
+    with ExitStack() as stack:
+        for operator in FORMS:
+            stack.enter_context(operator.set_kernel_enabled("cpu", False))
+        found = training_step(other, x, ids, ids > 3)
     gradients = ([p.grad for p in model.parameters()] for model in (other, moe))
     for ours, theirs in [(found, expected), *zip(*gradients, strict=True)]:
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
@@ -88,11 +90,24 @@ def test_uneven_bfloat16_groups_match_a_naive_layer():
         assert (ours - theirs).norm() <= 3e-2 * theirs.norm()
 
 
-def test_expert_gradients_pass_gradcheck():
-    moe = layer(experts=3, hidden=2).double()
-    x, weights = torch.randn(4, DIM).double().requires_grad_(), torch.rand(4, 2).double().requires_grad_()
+@pytest.mark.parametrize(("capacity", "activation"), [(None, "swiglu"), (3, "gelu")])
+def test_first_and_second_derivatives_match_finite_differences(capacity, activation):
+    experts = Experts(3, 3, 2, activation=activation).double()
+    x, weights = torch.randn(4, 3).double().requires_grad_(), torch.rand(4, 2).double().requires_grad_()
     picks = torch.tensor([[0, 1], [2, -1], [-1, -1], [1, 2]])
-    assert torch.autograd.gradcheck(lambda x, weights: moe.experts(x, picks, weights), (x, weights))
+
+    def run(x, weights, up, down):
+        return torch.func.functional_call(experts, {"up": up, "down": down}, (x, picks, weights, capacity))
+
+    inputs = x, weights, experts.up, experts.down
+    assert torch.autograd.gradcheck(run, inputs)
+    assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
+
+
+def test_a_forward_mode_derivative_is_refused_and_not_zero():
+    experts, x = Experts(3, 3, 2).requires_grad_(False), torch.randn(4, 3)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: experts(x, torch.zeros(4, 1).long(), torch.ones(4, 1)), (x,), (x,))
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
@@ -126,6 +141,18 @@ def test_a_recorded_routing_is_replayed():
         moe(x[:1], routing=recorded)
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+def test_a_replay_leaves_nothing_on_padding(shared):
+    moe, (x, ids) = layer(shared_experts=shared), batch()
+    whole, recorded = moe(x, ids)
+    mask = ids > 20
+    y, routing = moe(x.where(mask[..., None], torch.nan), mask=mask, routing=recorded)
+    torch.testing.assert_close(y, whole * mask[..., None])
+    assert (routing.experts[~mask] == -1).all() and routing.load.sum() == 2 * mask.sum()
+    y.sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in moe.parameters())
+
+
 def test_padding_share_counts_empty_rows():
     x, ids = batch(rows=4, length=30)
     fixed, packed = layer(dispatch="fixed"), layer(dispatch="packed")
@@ -150,13 +177,13 @@ def test_autocast_multiplies_in_bfloat16(device):
     torch.testing.assert_close(y.float(), every_expert_on_every_token(moe, x, routing), atol=2e-2, rtol=2e-2)
 
 
-@pytest.mark.parametrize(
-    ("picks", "capacity", "cause"), [([[6]], None, "does not have"), ([[0], [0]], 1, "capacity")]
-)
-def test_a_routing_that_does_not_fit_is_refused(picks, capacity, cause):
-    picks = torch.tensor(picks)
-    with pytest.raises(ValueError, match=cause), torch.set_grad_enabled(capacity is not None):
-        layer().experts(torch.randn(len(picks), DIM), picks, torch.ones(picks.shape), capacity)
+@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize("name", ["up", "down"])
+def test_weights_in_another_layout_are_refused(tokens, name):
+    moe = layer("hash").eval()
+    setattr(moe.experts, name, torch.nn.Parameter(getattr(moe.experts, name).mT.contiguous()))
+    with pytest.raises(ValueError, match=r"up must be \(6, 16, 2 \* hidden\)"), torch.no_grad():
+        moe(*batch(rows=1, length=tokens))
 
 
 @pytest.mark.parametrize(("dispatch", "masked"), [("auto", False), ("fixed", True)])

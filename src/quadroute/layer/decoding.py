@@ -6,30 +6,43 @@ calling a matrix product for each would take longer than the work.
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
-from quadroute.layer.rows_numba import gelu, silu
-from quadroute.runtime.floats import INLINE, KERNEL, array, load
-from quadroute.runtime.threads import parallel_for
+from quadroute._compat import NO_REFERENCE_COUNTS
+from quadroute.layer.rows import nonlinearity, number_rows
+from quadroute.layer.rows_cpu import UNKNOWN_EXPERT, gelu, silu
+from quadroute.runtime.floats import array, load
+from quadroute.runtime.kernels import FAST_MATH, kernel, step
+from quadroute.runtime.operators import define_operator
+from quadroute.runtime.threads import parallel_for, thread_count
 
 # Waking a thread costs about as much as reading this many weights.
-_GRAIN = 2**17
+_GRAIN = 2**18
 # A task's share of a row is long enough for the processor to fetch ahead.
 _LEAST_UNITS = 128
 
 
-def decode(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """What `Experts.forward` gives, in float32. Threads take a pick each, or part of its hidden units."""
+def _on_cpu(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """Threads take a pick each, or part of its hidden units."""
     picks, (_, units, dim) = experts.numel(), down.shape
-    parts = max(1, min(-(-torch.get_num_threads() // picks), units // _LEAST_UNITS))
-    sums = np.zeros((x.shape[0], picks * parts // x.shape[0], dim), np.float32)
-    arrays = array(x), array(experts), array(weights), array(up), array(down)
-    parallel_for(_decode, picks * parts, *arrays, sums, grain=_GRAIN * parts // (units * dim) + 1)
-    return torch.from_numpy(sums.sum(1))
+    parts = max(1, min(-(-thread_count() // picks), units // _LEAST_UNITS))
+    sums = x.new_zeros(len(x), experts.shape[1] * parts, dim, dtype=torch.float32)
+    arrays = map(array, (x, experts, weights, up, down, sums))
+    parallel_for(_decode, picks * parts, *arrays, grain=_GRAIN * parts // (units * dim) + 1)
+    return sums.sum(1)
 
 
-@njit(**KERNEL)
+@define_operator(cpu=_on_cpu)
+def decode(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """What `Experts.forward` gives, in float32."""
+    _, places, _ = number_rows(experts, up.shape[0], None)
+    hidden = torch.einsum("td,tkdh->tkh", x.float(), up[experts].float())
+    active = nonlinearity(hidden, gated=up.shape[2] > down.shape[1]) * weights[..., None]
+    outputs = torch.einsum("tkh,tkhd->tkd", active, down[experts].float())
+    return outputs.where(places[..., None] >= 0, 0).sum(1)
+
+
+@kernel(fastmath=FAST_MATH)
 def _decode(
     start: int,
     stop: int,
@@ -47,7 +60,7 @@ def _decode(
         token, pick, part = task // tasks, task % tasks // parts, task % parts
         expert, first, last = experts[token, pick], part * units // parts, (part + 1) * units // parts
         if expert < -1 or expert >= len(up):
-            raise ValueError("a routing names an expert that this layer does not have")
+            raise ValueError(UNKNOWN_EXPERT)
         if expert < 0:
             continue
         for column in range(len(features)):
@@ -64,7 +77,7 @@ def _decode(
         _add_rows(hidden[first:last], down[expert, first:last], 0, sums[token, task % tasks])
 
 
-@njit(**INLINE)
+@step(forceinline=True, fastmath=FAST_MATH, **NO_REFERENCE_COUNTS)
 def _add_rows(factors: np.ndarray, matrix: np.ndarray, offset: int, total: np.ndarray) -> None:
     """`total += factors @ matrix[:, offset:]`, four rows at a time so that `total` is written less often."""
     whole = len(factors) // 4 * 4

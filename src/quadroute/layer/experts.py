@@ -1,18 +1,16 @@
 """Feed-forward experts. They take inputs, indices and weights, and know nothing of routers."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.nn.functional import gelu, silu
 
+from quadroute._compat import in_forward_mode
 from quadroute.layer.decoding import decode
 from quadroute.layer.dispatch import Layout
-from quadroute.layer.products import correlate, multiply
-from quadroute.layer.rows import activate, activate_backward
-from quadroute.runtime.errors import check_choice, check_range
-from quadroute.runtime.operators import is_intercepted
+from quadroute.layer.products import multiply
+from quadroute.layer.rows import activate, nonlinearity
+from quadroute.runtime.errors import check_choice, check_count
 
 Activation = Literal["swiglu", "gelu"]
 _DECODED_TOKENS = 16
@@ -30,7 +28,7 @@ class _Weights(nn.Module):
 
     def __init__(self, leading: tuple[int, ...], dim: int, hidden: int, activation: Activation) -> None:
         super().__init__()
-        check_range("hidden", hidden, 1)
+        check_count("hidden", hidden, 1)
         check_choice("activation", activation, ("swiglu", "gelu"))
         self.dim, self.gated = dim, activation == "swiglu"
         self.up = nn.Parameter(torch.empty(*leading, dim, hidden * (1 + self.gated)))
@@ -53,11 +51,7 @@ class FeedForward(_Weights):
         super().__init__((), dim, hidden, activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = x @ self.up
-        if not self.gated:
-            return gelu(hidden, approximate="tanh") @ self.down
-        gate, up = hidden.chunk(2, dim=-1)
-        return (silu(gate) * up) @ self.down
+        return nonlinearity(x @ self.up, self.gated) @ self.down
 
 
 class Experts(_Weights):
@@ -69,64 +63,45 @@ class Experts(_Weights):
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor, capacity: int | None = None) -> Tensor:
         """The weighted sum of (T, k) `experts` on (T, dim) x. With a `capacity`, rows are padded to it."""
-        if experts.shape != weights.shape or x.shape != (experts.shape[0], self.dim):
-            raise ValueError(
-                f"x must be (T, {self.dim}), and experts and weights (T, k); "
-                f"got {tuple(x.shape)}, {tuple(experts.shape)} and {tuple(weights.shape)}"
-            )
-        if self._decodes(x, experts, weights):
-            return decode(x, experts.long(), weights, self.up, self.down).to(product_dtype(x))
-        layout = Layout.of(experts.long(), self.num_experts, capacity)
-        rows = layout.dispatch(x.to(product_dtype(x)))
-        return layout.combine(self.transform(rows, weights, layout.slots, layout.ends))
+        self._check(x, experts, weights)
+        x, experts = x.to(product_dtype(x)), experts.long()
+        if self._decodes(x, experts):
+            return decode(x, experts, weights.float(), self.up, self.down).to(x.dtype)
+        layout = Layout.of(experts, self.num_experts, capacity)
+        return layout.combine(self.transform(layout.dispatch(x), weights, layout.slots, layout.ends))
 
     def transform(self, rows: Tensor, weights: Tensor, slots: Tensor, ends: Tensor | None) -> Tensor:
         """Run each expert on its rows."""
         weights = weights.to(torch.promote_types(rows.dtype, torch.float32))
-        up, down = (matrices.to(product_dtype(matrices)) for matrices in (self.up, self.down))
-        if up.dtype != rows.dtype:
-            raise ValueError(f"x is {rows.dtype} but the experts are {up.dtype}; cast one, or use autocast")
-        return _Transform.apply(rows, weights, up, down, slots, ends, self.gated)
+        hidden = multiply(rows, self.up.to(rows.dtype), ends)
+        return multiply(activate(hidden, weights, slots, self.gated), self.down.to(rows.dtype), ends)
 
-    def _decodes(self, x: Tensor, experts: Tensor, weights: Tensor) -> bool:
+    def _check(self, x: Tensor, experts: Tensor, weights: Tensor) -> None:
+        """Kernels trust these shapes, and anyone may replace a parameter."""
+        if experts.ndim != 2 or experts.shape != weights.shape or x.shape != (experts.shape[0], self.dim):
+            raise ValueError(
+                f"x must be (T, {self.dim}), and experts and weights (T, k); "
+                f"got {tuple(x.shape)}, {tuple(experts.shape)} and {tuple(weights.shape)}"
+            )
+        if experts.is_floating_point():
+            raise ValueError(f"experts must hold integers, got {experts.dtype}")
+        up, down = self.up, self.down
+        count, dim, hidden = self.num_experts, self.dim, down.shape[-2]
+        if up.shape != (count, dim, hidden * (1 + self.gated)) or down.shape != (count, hidden, dim):
+            raise ValueError(
+                f"up must be ({count}, {dim}, {'2 * ' * self.gated}hidden) "
+                f"and down ({count}, hidden, {dim}), "
+                f"the transposes of nn.Linear's weights; got {tuple(up.shape)} and {tuple(down.shape)}"
+            )
+        if not product_dtype(x) == product_dtype(up) == product_dtype(down):
+            raise ValueError(f"x is {x.dtype} but the experts are {up.dtype}; cast one, or use autocast")
+        if in_forward_mode():  # PyTorch would take an operator's tangent for zero.
+            raise NotImplementedError("experts have no forward-mode derivative; use reverse mode")
+
+    def _decodes(self, x: Tensor, experts: Tensor) -> bool:
         """Whether this is inference on a CPU, with so few tokens that they seldom share an expert."""
-        if torch.is_grad_enabled() or not x.is_cpu or is_intercepted((x, up := self.up)):
+        if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling():
             return False
         is_sparse = x.shape[0] <= 2 or 2 * experts.numel() <= self.num_experts
-        is_plain = x.dtype in _DECODED_TYPES and up.dtype in _DECODED_TYPES and up.is_contiguous()
-        fits = is_plain and product_dtype(x) == product_dtype(up) and weights.dtype == torch.float32
-        return fits and is_sparse and 0 < x.shape[0] <= _DECODED_TOKENS
-
-
-class _Transform(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        rows: Tensor,
-        weights: Tensor,
-        up: Tensor,
-        down: Tensor,
-        slots: Tensor,
-        ends: Tensor | None,
-        gated: bool,
-    ) -> Tensor:
-        hidden = multiply(rows, up, ends)
-        active = activate(hidden, weights, slots, gated)
-        ctx.save_for_backward(rows, weights, up, down, slots, ends, hidden, active)
-        ctx.gated = gated
-        return multiply(active, down, ends)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weights, up, down, slots, ends, hidden, active = ctx.saved_tensors
-        needs_rows, _, needs_up, needs_down = ctx.needs_input_grad[:4]
-        gradient = gradient.contiguous()
-        with torch.autocast(gradient.device.type, enabled=False):
-            by_down = correlate(active, gradient, ends, len(down)) if needs_down else None
-            by_hidden, by_weights = activate_backward(
-                multiply(gradient, down.mT, ends), hidden, weights, slots, ctx.gated
-            )
-            by_up = correlate(rows, by_hidden, ends, len(up)) if needs_up else None
-            by_rows = multiply(by_hidden, up.mT, ends) if needs_rows else None
-        return by_rows, by_weights, by_up, by_down, None, None, None
+        is_readable = all(m.dtype in _DECODED_TYPES and m.is_contiguous() for m in (self.up, self.down))
+        return is_readable and is_sparse and experts.numel() > 0 and x.shape[0] <= _DECODED_TOKENS

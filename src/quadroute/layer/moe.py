@@ -1,15 +1,17 @@
 """The mixture-of-experts layer: a router, its experts, and any shared experts."""
 
+from dataclasses import replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from quadroute._compat import reshape_as_own
 from quadroute.layer.experts import Activation, Experts, FeedForward
 from quadroute.routers.base import Router
-from quadroute.routers.routing import Routing
+from quadroute.routers.routing import Routing, count_load
 from quadroute.routers.tokens import Tokens
-from quadroute.runtime.errors import check_choice, check_range
+from quadroute.runtime.errors import check_choice, check_count
 
 # On a CPU, giving an expert a product of its own costs about as much as this many multiplications.
 _CALL_COST = 2**20
@@ -33,7 +35,7 @@ class MoE(nn.Module):
         super().__init__()
         if not isinstance(router, Router):
             raise TypeError(f"router must be an instance of quadroute.Router, got {router!r}")
-        check_range("shared_experts", shared_experts, 0)
+        check_count("shared_experts", shared_experts, 0)
         check_choice("dispatch", dispatch, ("auto", "packed", "fixed"))
         self.router, self.dispatch = router, dispatch
         self.experts = Experts(router.num_experts, router.dim, hidden, activation=activation)
@@ -57,19 +59,17 @@ class MoE(nn.Module):
         *,
         routing: Routing | None = None,
     ) -> tuple[Tensor, Routing]:
-        """The output, which is zero on padding, and the routing. A given `routing` is replayed as it is."""
+        """The output, which is zero on padding, and the routing. A given `routing` is replayed."""
         if routing is None:
             routing = self.router(x, token_ids=token_ids, positions=positions, mask=mask)
-        elif routing.experts.shape[:-1] != x.shape[:-1] or len(routing.load) != self.router.num_experts:
-            raise ValueError(
-                f"the routing is of {tuple(routing.experts.shape[:-1])} tokens and {len(routing.load)} "
-                f"experts, but this call has {tuple(x.shape[:-1])} and {self.router.num_experts}"
-            )
+        else:
+            routing = self._replayed(routing, x, mask)
         picks = routing.experts.flatten(0, -2), routing.weights.flatten(0, -2)
         y = self.experts(x.flatten(0, -2), *picks, self._padded_rows(routing))
         if self.shared is not None:
             y = y + self.shared(Tokens.of(x, self.router.dim, None, None, mask).x)
-        return y.view(x.shape), routing
+        # FSDP hooks the output, and a view would lose that hook to the caller's `y += x`.
+        return reshape_as_own(y, x.shape), routing
 
     def padding_share(self, routing: Routing) -> Tensor:
         """The share of the rows in the expert products that hold no token."""
@@ -78,11 +78,26 @@ class MoE(nn.Module):
             1 - routing.load.sum() / (rows * len(routing.load)) if rows else torch.zeros_like(routing.forced)
         )
 
+    def _replayed(self, routing: Routing, x: Tensor, mask: Tensor | None) -> Routing:
+        """A recorded routing, less the picks of tokens that are padding in this call."""
+        if routing.experts.shape[:-1] != x.shape[:-1] or len(routing.load) != self.router.num_experts:
+            raise ValueError(
+                f"the routing is of {tuple(routing.experts.shape[:-1])} tokens and {len(routing.load)} "
+                f"experts, but this call has {tuple(x.shape[:-1])} and {self.router.num_experts}"
+            )
+        real = Tokens.of(x, self.router.dim, None, None, mask).mask
+        if real is None:
+            return routing
+        real = real.view(*x.shape[:-1], 1)
+        experts, weights = routing.experts.where(real, -1), routing.weights.where(real, 0)
+        return replace(routing, experts=experts, weights=weights, load=count_load(experts, len(routing.load)))
+
     def _padded_rows(self, routing: Routing) -> int | None:
         """The rows that each expert is padded to, or None to pack them."""
         if self.dispatch != "auto" or routing.capacity is None:
             return routing.capacity if self.dispatch == "fixed" else None
         down = self.experts.down
+        if down.is_cuda or torch.compiler.is_exporting():  # A choice by size would fix an export's sizes.
+            return routing.capacity
         padding = routing.capacity - routing.experts.numel() // self.router.num_experts
-        is_cheap = padding * down.shape[1] * down.shape[2] <= _CALL_COST
-        return routing.capacity if down.is_cuda or is_cheap else None
+        return routing.capacity if padding * down.shape[1] * down.shape[2] <= _CALL_COST else None

@@ -1,112 +1,107 @@
-"""The experts' matrix products, on rows that are in equal groups (`ends` is None) or packed."""
+"""The experts' matrix products, on rows that are in equal blocks or packed."""
 
-from functools import cache
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm, pad
+from torch.nn.functional import grouped_mm
 
-from quadroute.runtime.memory import empty
-
-Spans = list[tuple[int, slice]]  # experts, each with its rows
+from quadroute._compat import cpu_multiplies_bfloat16
+from quadroute.runtime.operators import Function, define_operator
 
 _MAX_GROUPS = 1023  # of PyTorch's grouped kernel
-_KEPT_SHAPES = 96
-_ROW_MULTIPLE = 16
-_SMALL_PRODUCT = 2**29  # multiplications
 
 
 def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
-    """Each expert's (n, a) rows times its (a, b) matrix. Packed rows past the last end are left unset."""
-    return (_traced_multiply if torch.compiler.is_compiling() else _multiply)(rows, matrices, ends)
+    """Each expert's (n, a) rows times its (a, b) matrix. With no `ends`, all have equally many rows."""
+    if ends is not None:
+        return multiply_packed(rows, matrices, ends)
+    blocks = rows.unflatten(0, (len(matrices), rows.shape[0] // len(matrices)))
+    return multiply_blocks(blocks, matrices).flatten(0, 1)
 
 
-def correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -> Tensor:
+@define_operator()
+def multiply_blocks(left: Tensor, right: Tensor) -> Tensor:
+    """`torch.bmm`."""
+    return _product(left, right, out=left.new_empty(*left.shape[:2], right.shape[2]))
+
+
+@define_operator(shapes=lambda rows, each, _: rows.new_empty(rows.shape[0], each.shape[2]), host_waits=True)
+def multiply_packed(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Rows past the last end give zeros."""
+    if _can_group(rows, *matrices.shape) and (matrices.is_contiguous() or matrices.mT.is_contiguous()):
+        result = grouped_mm(rows.contiguous(), matrices, offs=ends)
+    else:
+        result = rows.new_empty(len(rows), matrices.shape[2])
+        for expert, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+            if start < stop:
+                _product(rows[start:stop], matrices[expert], out=result[start:stop])
+    if not rows.is_cpu:
+        return result.masked_fill_(torch.arange(len(rows), device=rows.device)[:, None] >= ends[-1], 0)
+    result[ends[-1] :] = 0
+    return result
+
+
+@define_operator(shapes=lambda a, b, ends: a.new_empty(len(ends), a.shape[1], b.shape[1]), host_waits=True)
+def correlate_packed(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """Each expert's `left.T @ right`: the gradient of its matrix."""
-    return (_traced_correlate if torch.compiler.is_compiling() else _correlate)(left, right, ends, experts)
-
-
-@cache
-def _has_grouped_kernel(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-def _can_group(rows: Tensor, experts: int, *widths: int) -> bool:
-    """Whether PyTorch multiplies packed rows in one kernel, with no wait for the host."""
-    fits = rows.shape[0] > 0 and experts <= _MAX_GROUPS and all(width % 8 == 0 for width in widths)
-    return rows.dtype == torch.bfloat16 and fits and _has_grouped_kernel(rows.device)
-
-
-def _multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
-    experts, inner, outer = matrices.shape
-    if ends is not None and _can_group(rows, experts, inner, outer):
-        return grouped_mm(rows, matrices, offs=ends)
-    result, each = empty(rows, rows.shape[0], outer), rows.shape[0] // experts
-    if ends is None:
-        torch.bmm(rows.view(experts, each, inner), matrices, out=result.view(experts, each, outer))
-        return result
-    spans = [(expert, span) for expert, span in _spans(ends) if span.stop > span.start]
-    multiple = _row_multiple(rows, spans, outer)
-
-    def product(expert: int, span: slice) -> None:
-        left = rows[span]
-        if (padded := _padded(left, multiple)) is left:
-            torch.mm(left, matrices[expert], out=result[span])
-        else:
-            result[span] = torch.mm(padded, matrices[expert], out=result.new_empty(len(padded), outer))[
-                : len(left)
-            ]
-
-    for expert, span in spans:
-        product(expert, span)
+    shape = len(ends), left.shape[1], right.shape[1]
+    if _can_group(left, *shape):
+        return grouped_mm(left.contiguous().T, right.contiguous(), offs=ends)
+    result, stops = left.new_empty(shape), ends.tolist()
+    for a, b, out in zip(left.T.tensor_split(stops, 1), right.tensor_split(stops), result, strict=False):
+        _product(a, b, out=out)
     return result
 
 
-def _correlate(left: Tensor, right: Tensor, ends: Tensor | None, experts: int) -> Tensor:
-    (rows, inner), outer = left.shape, right.shape[1]
-    if ends is not None and _can_group(left, experts, inner, outer):
-        return grouped_mm(left.T, right, offs=ends)
-    result, each = empty(left, experts, inner, outer), rows // experts
-    if ends is None:
-        return torch.bmm(left.view(experts, each, inner).mT, right.view(experts, each, outer), out=result)
-    spans = _spans(ends)
-    multiple = _row_multiple(left, spans, outer)
-
-    def product(expert: int, span: slice) -> None:
-        torch.mm(_padded(left[span], multiple).T, _padded(right[span], multiple), out=result[expert])
-
-    for expert, span in spans:
-        product(expert, span)
-    return result
+def _product(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
+    if not _is_emulated(out):
+        return torch.matmul(left, right, out=out)
+    wide = torch.empty_like(out, dtype=torch.float32)  # Given `out`, autocast leaves a product alone.
+    return out.copy_(torch.matmul(left.float(), right.float(), out=wide))
 
 
-def _spans(ends: Tensor) -> Spans:
-    stops = ends.tolist()
-    return list(enumerate(map(slice, [0, *stops], stops)))
+def _is_emulated(rows: Tensor) -> bool:
+    """Whether this is a 16-bit type on a CPU that multiplies it many times faster as float32."""
+    is_native = rows.dtype == torch.bfloat16 and cpu_multiplies_bfloat16()
+    return rows.is_cpu and rows.itemsize == 2 and not is_native
 
 
-def _sizes(spans: Spans) -> list[int]:
-    return [span.stop - span.start for _, span in spans] or [0]
+def _can_group(rows: Tensor, experts: int, inner: int, outer: int) -> bool:
+    """Whether PyTorch's grouped product takes these rows. On a GPU it does not make the host wait."""
+    if not (len(rows) and experts <= _MAX_GROUPS and inner % 8 == 0 and outer % 8 == 0):
+        return False
+    if rows.is_cuda:
+        return rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    return rows.is_cpu and rows.dtype != torch.float64 and not _is_emulated(rows)
 
 
-def _row_multiple(rows: Tensor, spans: Spans, outer: int) -> int:
-    """On a CPU each new shape of a 16-bit product compiles a kernel, which outlasts a small product.
+def _differentiate(operator: torch.library.CustomOpDef, by_left: Function, by_right: Function) -> None:
+    """Register a product's two gradients, as functions of the output's gradient and the inputs."""
 
-    Only so many kernels are kept, so loads that vary widely are rounded up.
-    """
-    sizes = _sizes(spans)
-    recompiles = rows.is_cpu and rows.itemsize == 2 and max(sizes) - min(sizes) > _KEPT_SHAPES
-    return _ROW_MULTIPLE if recompiles and min(sizes) * rows.shape[1] * outer < _SMALL_PRODUCT else 1
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        rules = zip((by_left, by_right, None), ctx.needs_input_grad, strict=False)
+        return tuple(rule(gradient, *inputs) if rule and needed else None for rule, needed in rules)
 
-
-def _padded(rows: Tensor, multiple: int) -> Tensor:
-    count = rows.shape[0]
-    return pad(rows, (0, 0, 0, -count % multiple)) if count % multiple and count > 2 * multiple else rows
+    operator.register_autograd(
+        backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+    )
 
 
-_traced_multiply = torch.library.custom_op("quadroute::multiply", _multiply, mutates_args=())
-_traced_correlate = torch.library.custom_op("quadroute::correlate", _correlate, mutates_args=())
-_traced_multiply.register_fake(lambda rows, matrices, _: rows.new_empty(rows.shape[0], matrices.shape[2]))
-_traced_correlate.register_fake(
-    lambda left, right, _, experts: left.new_empty(experts, left.shape[1], right.shape[1])
+_differentiate(
+    multiply_blocks,
+    by_left=lambda gradient, left, right: multiply_blocks(gradient, right.mT),
+    by_right=lambda gradient, left, right: multiply_blocks(left.mT, gradient),
+)
+_differentiate(
+    multiply_packed,
+    by_left=lambda gradient, rows, matrices, ends: multiply_packed(gradient, matrices.mT, ends),
+    by_right=lambda gradient, rows, matrices, ends: correlate_packed(rows, gradient, ends),
+)
+_differentiate(
+    correlate_packed,
+    by_left=lambda gradient, left, right, ends: multiply_packed(right, gradient.mT, ends),
+    by_right=lambda gradient, left, right, ends: multiply_packed(left, gradient, ends),
 )

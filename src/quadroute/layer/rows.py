@@ -2,48 +2,133 @@
 
 Slot `t * top_k + j` is token t's j-th pick. Each slot that has an expert gets one row, and an expert's rows
 are adjacent and in token order. `slots` gives each row's slot and `places` each slot's row; -1 is none.
+Rows that have no slot hold zeros. None of these operators makes a GPU's host wait.
 """
+
+from functools import partial
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import gelu, pad, silu
 
-from quadroute.runtime.operators import operator
-
-
-@operator(__name__)
-def number_rows(experts: Tensor, num_experts: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    """`slots`, `places`, and where each expert's rows end. A `capacity` of 0 packs them."""
-    rows = num_experts * capacity if capacity else experts.numel()
-    slots, places, ends = (
-        experts.new_empty(n, dtype=torch.int32) for n in (rows, experts.shape, num_experts)
-    )
-    return slots, places, ends
+from quadroute._compat import assert_on_device
+from quadroute.layer import rows_cpu
+from quadroute.runtime.operators import FORMS, define_operator
 
 
-@operator(__name__)
+def _triton() -> ModuleType:
+    from quadroute.layer import rows_triton
+
+    return rows_triton
+
+
+def _numbering_shapes(experts: Tensor, num_experts: int, capacity: int | None) -> tuple[Tensor, ...]:
+    rows = experts.numel() if capacity is None else num_experts * capacity
+    return tuple(experts.new_empty(shape, dtype=torch.int32) for shape in (rows, experts.shape, num_experts))
+
+
+@define_operator(shapes=_numbering_shapes)
+def number_rows(experts: Tensor, num_experts: int, capacity: int | None) -> tuple[Tensor, Tensor, Tensor]:
+    """`slots`, `places`, and where each expert's rows end. With no `capacity`, they are packed."""
+    picks = experts.flatten()
+    _require((picks >= -1) & (picks < num_experts), rows_cpu.UNKNOWN_EXPERT)
+    # Empty slots queue last, as if for one more expert. Narrow keys sort faster.
+    queue, order = (picks % (num_experts + 1)).int().sort(stable=True)
+    bounds = torch.searchsorted(queue, torch.arange(num_experts + 1, device=picks.device))
+    rows, count, ends = torch.arange(len(picks), device=picks.device), len(picks), bounds[1:]
+    if capacity is not None:
+        _require(bounds.diff() <= capacity, "a routing gives an expert more tokens than its stated capacity")
+        shifts = torch.arange(num_experts + 1, device=picks.device) * capacity - bounds
+        rows, count, ends = rows + shifts.index_select(0, queue), num_experts * capacity, ends + shifts[:-1]
+    rows = rows.where(queue < num_experts, -1)
+    slots = order.new_full((count + 1,), -1).scatter_(0, rows + 1, order)[1:]
+    places = torch.empty_like(rows).scatter_(0, order, rows).view(experts.shape)
+    return slots.int(), places.int(), ends.int()
+
+
+@define_operator(load_triton=lambda: _triton().gather_rows)
 def gather_rows(x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
-    """Each row's token, or zeros."""
-    return x.new_empty(len(slots), x.shape[1])
+    """Each row's token."""
+    return _take(x, slots // places.shape[1])
 
 
-@operator(__name__)
-def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+@define_operator(cpu=rows_cpu.sum_rows, load_triton=lambda: _triton().sum_rows)
+def sum_rows(rows: Tensor, slots: Tensor, places: Tensor) -> Tensor:
     """The sum of each token's rows."""
-    return rows.new_empty(len(places), rows.shape[1])
+    return _take(rows, places.flatten()).unflatten(0, places.shape).sum(1, dtype=rows.dtype)
 
 
-@operator(__name__)
+@define_operator(cpu=rows_cpu.activate, load_triton=lambda: _triton().activate)
 def activate(hidden: Tensor, weights: Tensor, slots: Tensor, gated: bool) -> Tensor:
-    """SwiGLU of a row's two halves, or GELU of the row, times its slot's weight.
+    """The `nonlinearity` of each row, times its slot's weight.
 
     Weighting here, and not after the second product, means that the experts' outputs need not be kept.
     """
-    return hidden.new_empty(len(hidden), hidden.shape[1] // (1 + gated))
+    active = nonlinearity(hidden, gated) * _take(weights.reshape(-1, 1), slots)
+    return active.to(hidden.dtype).masked_fill(slots[:, None] < 0, 0)
 
 
-@operator(__name__)
+@define_operator(cpu=rows_cpu.activate_backward, load_triton=lambda: _triton().activate_backward)
 def activate_backward(
     gradient: Tensor, hidden: Tensor, weights: Tensor, slots: Tensor, gated: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `hidden` and `weights`."""
-    return hidden.new_empty(hidden.shape), weights.new_empty(weights.shape)
+    flow = (gradient * _take(weights.reshape(-1, 1), slots)).to(hidden.dtype)
+    if gated:
+        gate, up = hidden.tensor_split(2, 1)
+        by_hidden = torch.cat([torch.ops.aten.silu_backward(flow * up, gate), flow * silu(gate)], 1)
+    else:
+        by_hidden = torch.ops.aten.gelu_backward(flow, hidden, approximate="tanh")
+    by_rows = (gradient.to(weights.dtype) * nonlinearity(hidden, gated)).sum(1, dtype=weights.dtype)
+    by_weights = weights.new_zeros(weights.numel() + 1).scatter(0, slots.long() + 1, by_rows)[1:]
+    return by_hidden.masked_fill_(slots[:, None] < 0, 0), by_weights.view(weights.shape).clone()
+
+
+def nonlinearity(hidden: Tensor, gated: bool) -> Tensor:
+    """SwiGLU of the two halves of the last axis, or else GELU."""
+    if not gated:
+        return gelu(hidden, approximate="tanh")
+    gate, up = hidden.chunk(2, dim=-1)
+    return silu(gate) * up
+
+
+def _take(rows: Tensor, index: Tensor) -> Tensor:
+    """`rows[index]`, with zeros at -1."""
+    return pad(rows, (0, 0, 1, 0)).index_select(0, index + 1)
+
+
+def _require(holds: Tensor, message: str) -> None:
+    if not holds.is_cpu:
+        assert_on_device(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)
+
+
+def _save_layout(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
+
+
+def _save_activation(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.gated = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _activation_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    hidden, weights, slots = ctx.saved_tensors
+    if not torch.is_grad_enabled():
+        return *activate_backward(gradient, hidden, weights, slots, ctx.gated), None, None
+    # A second derivative may follow, and only the definition has one.
+    definition = partial(FORMS[activate].definition, slots=slots, gated=ctx.gated)
+    return *torch.func.vjp(definition, hidden, weights)[1](gradient), None, None
+
+
+# Gathering and summing are each other's gradient.
+gather_rows.register_autograd(
+    lambda ctx, gradient: (sum_rows(gradient, *ctx.saved_tensors), None, None), setup_context=_save_layout
+)
+sum_rows.register_autograd(
+    lambda ctx, gradient: (gather_rows(gradient, *ctx.saved_tensors), None, None), setup_context=_save_layout
+)
+activate.register_autograd(_activation_gradients, setup_context=_save_activation)

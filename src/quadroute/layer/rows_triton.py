@@ -1,15 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""The row operators on a GPU."""
+"""GPU kernels for the operators in `rows`."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from quadroute.runtime.blocks_triton import bins_for, power_of_two
+from quadroute.runtime.blocks_triton import power_of_two
 
-_MAX_SPANS = 256
-_CHUNK = 128
 _TILE = 4096
 
 
@@ -23,22 +21,6 @@ def _accumulator(tensor: Tensor) -> tl.dtype:
     return tl.float64 if tensor.dtype == torch.float64 else tl.float32
 
 
-def number_rows(experts: Tensor, num_experts: int, capacity: int) -> tuple[Tensor, Tensor, Tensor]:
-    total, bins = experts.numel(), bins_for(num_experts)
-    span = max(2, -(-total // (_MAX_SPANS * _CHUNK))) * _CHUNK
-    spans, rows = max(1, -(-total // span)), num_experts * capacity or total
-    slots, places, ends, counts = (
-        experts.new_empty(shape, dtype=torch.int32)
-        for shape in (rows, experts.shape, num_experts, (spans, bins))
-    )
-    experts = experts.contiguous()
-    _count_spans[(spans,)](experts, counts, slots, total, span, rows, num_experts, bins, _CHUNK)
-    _number_spans[(spans,)](
-        experts, counts, slots, places, ends, total, span, capacity, num_experts, bins, _CHUNK
-    )
-    return slots, places, ends
-
-
 def gather_rows(x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
     (tokens, top_k), width = places.shape, x.shape[1]
     rows = x.new_empty(len(slots), width)
@@ -48,7 +30,7 @@ def gather_rows(x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
     return rows
 
 
-def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+def sum_rows(rows: Tensor, slots: Tensor, places: Tensor) -> Tensor:
     (tokens, top_k), width = places.shape, rows.shape[1]
     sums = rows.new_empty(tokens, width)
     height, columns = _tile(width)
@@ -81,66 +63,6 @@ def activate_backward(
         count, gated, width, height, columns, _accumulator(hidden),
     )  # fmt: skip
     return by_hidden, by_weights
-
-
-@triton.jit
-def _read_experts(experts, slot, stop, EXPERTS: tl.constexpr):
-    expert = tl.load(experts + slot, slot < stop, -1).to(tl.int32)
-    valid = (expert >= 0) & (expert < EXPERTS)
-    return tl.where(valid, expert, 0), valid
-
-
-@triton.jit(do_not_specialize=["total", "span", "rows"])
-def _count_spans(
-    experts, counts, slots, total, span, rows, EXPERTS: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr
-):
-    """Count each span's slots by expert, and mark every row as unused."""
-    first = tl.program_id(0) * span
-    stop = tl.minimum(first + span, total)
-    count = tl.zeros((BINS,), tl.int32)
-    while first < stop:
-        expert, valid = _read_experts(experts, first + tl.arange(0, CHUNK), stop, EXPERTS)
-        count += tl.histogram(expert, BINS, valid)
-        first += CHUNK
-    tl.store(counts + tl.program_id(0) * BINS + tl.arange(0, BINS), count)
-    first = tl.program_id(0) * 1024
-    while first < rows:
-        row = first + tl.arange(0, 1024)
-        tl.store(slots + row, -1, row < rows)
-        first += tl.num_programs(0) * 1024
-
-
-@triton.jit(do_not_specialize=["total", "span", "capacity"])
-def _number_spans(
-    experts, counts, slots, places, ends, total, span, capacity,
-    EXPERTS: tl.constexpr, BINS: tl.constexpr, CHUNK: tl.constexpr,
-):  # fmt: skip
-    bins, lane = tl.arange(0, BINS), tl.arange(0, CHUNK)
-    earlier, load = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
-    first = tl.program_id(0) * 0
-    while first < tl.num_programs(0):
-        other = (first + tl.arange(0, 8192 // BINS))[:, None]
-        count = tl.load(counts + other * BINS + bins[None, :], other < tl.num_programs(0), 0)
-        earlier += tl.sum(tl.where(other < tl.program_id(0), count, 0), 0)
-        load += tl.sum(count, 0)
-        first += 8192 // BINS
-    starts = tl.where(capacity > 0, bins * capacity, tl.cumsum(load, 0) - load)
-    if tl.program_id(0) == 0:
-        tl.store(ends + bins, starts + load, bins < EXPERTS)
-    cursor = starts + earlier
-    first = tl.program_id(0) * span
-    stop = tl.minimum(first + span, total)
-    while first < stop:
-        slot = first + lane
-        expert, valid = _read_experts(experts, slot, stop, EXPERTS)
-        ahead = (expert[:, None] == expert[None, :]) & valid[None, :] & (lane[None, :] < lane[:, None])
-        row = tl.gather(cursor, expert, 0) + tl.sum(ahead.to(tl.int32), 1)
-        cursor += tl.histogram(expert, BINS, valid)
-        # A router that breaks its promised capacity must not write past its expert's rows.
-        valid &= (capacity == 0) | (row < (expert + 1) * capacity)
-        tl.store(places + slot, tl.where(valid, row, -1), slot < stop)
-        tl.store(slots + row, slot, valid)
-        first += CHUNK
 
 
 @triton.jit

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from quadroute._compat import keep_at_exit
+
 Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("quadroute", "FRAGMENT")
@@ -37,13 +39,16 @@ def define_operator(
     shapes: Function | None = None,
     cpu: Function | None = None,
     load_triton: Callable[[], Function] | None = None,
+    host_waits: bool = False,
 ) -> Callable[[Function], torch.library.CustomOpDef]:
     """Make an operator of a function in plain torch, which defines it and runs wherever no kernel does.
 
     `cpu` is a kernel for the CPU. `load_triton` returns one for a GPU; it is called only where `uses_triton`,
     since Triton may be absent. `shapes` allocates the outputs for a tracer, if the definition cannot.
-    Every form takes a tensor first, and returns new contiguous tensors.
+    Every form takes a tensor first, and returns new contiguous tensors. `host_waits` says that a form reads
+    a GPU's values on the host, so that `torch.compile` must keep the operator out of CUDA graphs.
     """
+    tags = [torch.Tag.cudagraph_unsafe] if host_waits else []
 
     def define(definition: Function) -> torch.library.CustomOpDef:
         def on_gpu(first: torch.Tensor, *rest: Any) -> Any:
@@ -52,10 +57,12 @@ def define_operator(
             with torch.cuda.device(first.device):
                 return load_triton()(first, *rest)
 
-        defined = torch.library.custom_op(f"quadroute::{definition.__name__}", definition, mutates_args=())
+        name = f"quadroute::{definition.__name__}"
+        defined = torch.library.custom_op(name, definition, mutates_args=(), tags=tags)
         defined.register_fake(shapes or definition)
         defined.register_kernel("cpu", cpu or definition)
         defined.register_kernel("cuda", on_gpu)
+        keep_at_exit(defined)
         FORMS[defined] = Forms(definition, cpu, load_triton)
         return defined
 

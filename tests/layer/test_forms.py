@@ -1,0 +1,126 @@
+"""Every form of the layer's operators gives the answers and the errors of its definition."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from quadroute.layer import decoding, products, rows
+from quadroute.layer.experts import Experts
+from quadroute.runtime.operators import FORMS
+
+
+def layout(result):
+    tensors = result if isinstance(result, tuple) else (result,)
+    return [(t.shape, t.stride(), t.storage_offset(), t.dtype) for t in tensors]
+
+
+def moved(args, move):
+    return [move(arg) if torch.is_tensor(arg) else arg for arg in args]
+
+
+def picks(tokens, top_k, num_experts):
+    return torch.rand(tokens, num_experts + 1).argsort(1)[:, :top_k] - 1
+
+
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "num_experts", "width", "dtype", "gated", "tolerance"),
+    [
+        (301, 2, 7, 24, torch.float32, True, 1e-4),
+        (33, 3, 70, 1100, torch.float32, False, 1e-3),
+        (20, 2, 4, 8, torch.float64, False, 1e-6),
+        (1, 1, 2, 5, torch.float16, True, 1e-2),
+        (0, 2, 4, 8, torch.float32, True, 0.0),
+        pytest.param(50_001, 8, 384, 96, torch.bfloat16, True, 1e-1, marks=pytest.mark.gpu),
+    ],
+)
+def test_row_operators_match_their_definitions(
+    form, padded, tokens, top_k, num_experts, width, dtype, gated, tolerance
+):
+    def agreed(operator, *args):
+        expected = FORMS[operator].definition(*args)
+        found = operator(*moved(args, lambda tensor: tensor.to(form)))
+        torch.testing.assert_close(found, expected, check_device=False, atol=tolerance, rtol=tolerance)
+        with FakeTensorMode() as mode:
+            declared = operator(*moved(args, mode.from_tensor))
+        assert layout(found) == layout(declared) or not tokens
+        return expected
+
+    experts = picks(tokens, top_k, num_experts)
+    capacity = int((experts.flatten() + 1).bincount(minlength=2)[1:].max()) + 2 if padded else None
+    slots, places, _ = agreed(rows.number_rows, experts, num_experts, capacity)
+    gathered = agreed(rows.gather_rows, torch.randn(tokens, width).to(dtype), slots, places)
+    agreed(rows.sum_rows, torch.randn_like(gathered), slots, places)
+    hidden = 3 * torch.randn(len(slots), width * (1 + gated)).to(dtype)
+    weights = torch.rand(tokens, top_k, dtype=torch.promote_types(dtype, torch.float32))
+    hidden[slots < 0] = torch.nan
+    agreed(rows.activate, hidden, weights, slots, gated)
+    agreed(rows.activate_backward, gathered, hidden, weights, slots, gated)
+
+
+@pytest.mark.parametrize(
+    ("capacity", "slots", "places", "ends"),
+    [
+        (None, [1, 4, 0, 2, 5, -1], [[2, 0], [3, -1], [1, 4]], [2, 2, 5]),
+        (3, [1, 4, -1, -1, -1, -1, 0, 2, 5], [[6, 0], [7, -1], [1, 8]], [2, 3, 9]),
+    ],
+)
+def test_an_experts_rows_are_adjacent_and_in_token_order(device, capacity, slots, places, ends):
+    found = rows.number_rows(torch.tensor([[2, 0], [2, -1], [0, 2]], device=device), 3, capacity)
+    assert [each.tolist() for each in found] == [slots, places, ends]
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+def test_decoding_matches_its_definition(activation):
+    layer = Experts(5, 12, 9, activation=activation).requires_grad_(False)
+    args = torch.randn(6, 12), picks(6, 3, 5), torch.rand(6, 3), layer.up, layer.down
+    torch.testing.assert_close(decoding.decode(*args), FORMS[decoding.decode].definition(*args))
+
+
+@pytest.mark.parametrize("width", [5, 8])
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_packed_products_are_the_same_grouped_looped_or_widened(monkeypatch, device, width, native, dtype):
+    monkeypatch.setattr(products, "cpu_multiplies_bfloat16", lambda: native)
+    left, right, matrices = (
+        torch.randn(*shape, width, device=device).to(dtype) for shape in [(9,), (9,), (3, width)]
+    )
+    ends = torch.tensor([2, 2, 7], dtype=torch.int32, device=device)
+    owners = torch.eye(4, device=device)[[0, 0, 2, 2, 2, 2, 2, 3, 3], :3]
+    with torch.autocast(device.type, torch.bfloat16):  # It must not reach into an operator.
+        found = products.multiply_packed(left, matrices, ends), products.correlate_packed(left, right, ends)
+    expected = (
+        torch.einsum("re,ra,eab->rb", owners, left.float(), matrices.float()).to(dtype),
+        torch.einsum("re,ra,rb->eab", owners, left.float(), right.float()).to(dtype),
+    )
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("expert", [-2, 6, 2**32])
+def test_an_unknown_expert_is_refused(form, trains, expert):
+    with pytest.raises(ValueError, match="does not have"), torch.set_grad_enabled(trains):
+        Experts(6, 4, 4)(torch.randn(1, 4), torch.tensor([[expert]]), torch.ones(1, 1))
+
+
+@pytest.mark.parametrize("capacity", [0, 1])
+def test_a_broken_capacity_is_refused_and_no_token_dropped(form, capacity):
+    with pytest.raises(ValueError, match="capacity"):
+        Experts(6, 4, 4)(torch.randn(2, 4), torch.tensor([[0], [0]]), torch.ones(2, 1), capacity)
+
+
+@pytest.mark.parametrize(("capacity", "checks"), [(None, 1), (7, 2)])
+def test_off_the_cpu_the_checks_stay_on_the_device(monkeypatch, capacity, checks):
+    """A meta tensor has no values, so this fails if the host would have to wait for one."""
+    messages = []
+    monkeypatch.setattr(rows, "assert_on_device", lambda holds, message: messages.append(message))
+    FORMS[rows.number_rows].definition(picks(9, 2, 4).to("meta"), 4, capacity)
+    assert len(messages) == checks
+
+
+def test_only_packed_products_are_kept_out_of_cuda_graphs():
+    def is_kept_out(name):
+        return torch.Tag.cudagraph_unsafe in getattr(torch.ops.quadroute, name).default.tags
+
+    assert is_kept_out("multiply_packed") and is_kept_out("correlate_packed")
+    assert not any(map(is_kept_out, ["multiply_blocks", "number_rows", "gather_rows", "activate"]))

@@ -1,0 +1,64 @@
+"""The layer under PyTorch's debugging, checkpointing and export tools."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import quadroute as qr
+from quadroute.layer.experts import Experts
+from quadroute.routers.presets import ROUTERS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(spare seats|Anomaly)")
+
+
+def layer(name, **options):
+    return qr.MoE(ROUTERS[name](16, 8, top_k=2, token_counts=None, seed=0), 24, **options)
+
+
+def batch(*shape):
+    return torch.randn(*shape, 16), torch.randint(50, shape)
+
+
+@pytest.fixture
+def nan_in_fresh_memory():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("dispatch", ["packed", "fixed"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_padding_raises_no_alarm_in_anomaly_mode(nan_in_fresh_memory, dispatch, dtype):
+    moe, (x, ids) = layer("switch", dispatch=dispatch).to(dtype), batch(4, 30)
+    x = x.to(dtype).requires_grad_()
+    with torch.autograd.detect_anomaly():
+        moe(x, ids, mask=ids > 15)[0].sum().backward()
+    assert x.grad.isfinite().all()
+
+
+@pytest.mark.parametrize("kept", ["aten.mm", "quadroute.multiply_packed"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_selective_checkpointing_gives_the_same_gradients(kept, dtype):
+    moe, (x, ids) = layer("hash").to(dtype), batch(8, 40)
+    x, (library, name) = x.to(dtype).requires_grad_(), kept.split(".")
+    operators = [getattr(getattr(torch.ops, library), name).default]
+    policy = partial(create_selective_checkpoint_contexts, operators)
+    outputs = moe(x, ids // 45)[0], checkpoint(moe, x, ids // 45, use_reentrant=False, context_fn=policy)[0]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, *moe.parameters()]) for y in outputs))
+
+
+@pytest.mark.parametrize("capacity", [None, 2048])
+def test_outputs_and_gradients_own_ordinary_storage(capacity):
+    experts, x = Experts(2, 256, 1), torch.randn(4096, 256, requires_grad=True)
+    y = experts(x, torch.arange(4096)[:, None] % 2, torch.ones(4096, 1), capacity)
+    y.sum().backward()
+    for tensor in (y, x.grad, experts.up, experts.up.grad, experts.down.grad):
+        assert tensor.untyped_storage().resizable() and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_the_output_is_no_view(tokens):
+    """FSDP's hook on a view is lost when the caller adds to it in place."""
+    assert not layer("hash")(*batch(2, tokens))[0]._is_view()
