@@ -1,6 +1,7 @@
 """Write results so that they appear whole or not at all, and never replace earlier ones."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -57,6 +58,17 @@ def check_writable(folder: Path) -> None:
         TemporaryFile(dir=nearest_existing(folder)).close()
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from error
+
+
+def check_disk(out: Folder | None, needed: int) -> None:
+    """Refuse a job that will write more bytes than the disk under `out` has free."""
+    folder = Path("runs" if out is None else out)
+    free = shutil.disk_usage(nearest_existing(folder)).free
+    if needed > free:
+        raise InputError(
+            f"this job needs {needed / 2**20:,.0f} MiB of disk, and {folder} has {free / 2**20:,.0f} free; "
+            "free some, or choose another --out"
+        )
 
 
 def check_vacant(out: Folder | None) -> None:
