@@ -3,6 +3,7 @@
 Each function imports what it needs, which keeps this module quick to load.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -47,6 +48,20 @@ def keep_at_exit(operator: "torch.library.CustomOpDef") -> None:
     """Let exit handlers use an operator, which PyTorch would unregister before the earlier ones run."""
     for reference in weakref.getweakrefs(operator._lib):
         reference.__callback__.atexit = False
+
+
+def spare_compiler_import(operator: "torch.library.CustomOpDef") -> None:
+    """Keep an operator from importing the compiler, which takes seconds and sets an environment variable.
+
+    It does so to hide its kernels from the compiler, and there is nothing to hide from until that is loaded.
+    """
+
+    def run(hidden: Any, *args: Any, **named: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else hidden.__wrapped__)(*args, **named)
+
+    operator._backend_fns.update(
+        {device: partial(run, each) for device, each in operator._backend_fns.items()}
+    )
 
 
 def hide_from_ddp(model: "torch.nn.Module", names: list[str]) -> None:

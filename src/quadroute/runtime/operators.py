@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from quadroute._compat import keep_at_exit
+from quadroute._compat import keep_at_exit, spare_compiler_import
 
 Function = Callable[..., Any]
 
@@ -63,6 +63,7 @@ def define_operator(
         defined.register_kernel("cpu", cpu or definition)
         defined.register_kernel("cuda", on_gpu)
         keep_at_exit(defined)
+        spare_compiler_import(defined)
         FORMS[defined] = Forms(definition, cpu, load_triton)
         return defined
 

@@ -1,17 +1,21 @@
-"""Share a job among the processes that torchrun started. With one process, all of this does nothing."""
+"""Share a job among the processes that torchrun started. With one process, all of this does nothing.
+
+Only `joined` imports torch, so that commands which need none start quickly.
+"""
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from importlib import import_module
-from typing import Any, TypeVar
-
-import torch
-from torch import Tensor, distributed
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from quadroute.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
@@ -20,8 +24,11 @@ _PATIENCE = timedelta(hours=12)
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[None]:
+def joined(device: "torch.device") -> Iterator[None]:
     """Make `device` current and, under torchrun, open the process group unless the caller has."""
+    import torch
+    from torch import distributed
+
     opens = launched_count() > 1 and not distributed.is_initialized()
     with torch.cuda.device(device if device.type == "cuda" else -1):
         if opens:
@@ -38,22 +45,28 @@ def joined(device: torch.device) -> Iterator[None]:
                 distributed.destroy_process_group()
 
 
+def _open_group() -> Any:
+    """`torch.distributed`, or None if no process group is open."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_initialized() else None
+
+
 def rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+    return group.get_rank() if (group := _open_group()) else 0
 
 
 def world_size() -> int:
-    return distributed.get_world_size() if distributed.is_initialized() else 1
+    return group.get_world_size() if (group := _open_group()) else 1
 
 
 def launched_count() -> int:
     """How many processes torchrun started, whether or not they have joined yet."""
-    return world_size() if distributed.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return world_size() if _open_group() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def leads() -> bool:
     """Whether this is the one process that writes and prints."""
-    return (rank() if distributed.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+    return (rank() if _open_group() else int(os.environ.get("RANK", 0))) == 0
 
 
 def my_share(windows: Sequence[T]) -> Sequence[T]:
@@ -62,10 +75,10 @@ def my_share(windows: Sequence[T]) -> Sequence[T]:
     return windows[rank() :: world_size()]
 
 
-def summed(tensor: Tensor) -> Tensor:
+def summed(tensor: "torch.Tensor") -> "torch.Tensor":
     """The sum over all processes, in place."""
     if world_size() > 1:
-        distributed.all_reduce(tensor)
+        _open_group().all_reduce(tensor)
     return tensor
 
 
@@ -73,7 +86,7 @@ def gathered(item: T) -> list[T]:
     """Every process's item, in rank order."""
     items = [item] * world_size()
     if world_size() > 1:
-        distributed.all_gather_object(items, item)
+        _open_group().all_gather_object(items, item)
     return items
 
 
