@@ -24,7 +24,7 @@ from statistics import median
 import torch
 
 from quadroute.experiments.contestants import Contestant
-from quadroute.experiments.layer_time import layer_times
+from quadroute.experiments.evaluation import layer_times
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import measure
 from quadroute.experiments.settings import SIZES, Settings
@@ -123,9 +123,7 @@ def plan(steps, done):
 
 def make_trainer(job, corpus, size):
     graph = corpus.train.is_cuda
-    settings = Settings(
-        experts=job.experts, top_k=job.top_k, steps=job.steps, size=size, refit="none", cuda_graph=graph
-    )
+    settings = Settings(experts=job.experts, top_k=job.top_k, steps=job.steps, size=size, cuda_graph=graph)
     model = Contestant(job.router, FACTORIES[job.router]).build(settings, corpus, job.seed)
     for moe in model.moes:
         moe.dispatch = "fixed"  # A router with a capacity is padded to it on a CPU too, as on a GPU.
@@ -205,13 +203,13 @@ def train_all(results, corpus, device, arguments, save):
                     )
 
 
-def time_steps(corpus, device, arguments, rounds=20, block=4):
+def time_steps(corpus, device, arguments, block=4):
     """Median step times. The routers of one shape take turns, so that drift in the machine is shared."""
     corpus, timings = corpus.to(device), []
     for shape in HEADLINE:
         jobs = [Job(router, *shape, 1000, FIRST_RATES[0]) for router in COMPARED]
         trainers = [make_trainer(job, corpus, arguments.size) for job in jobs]
-        blocks = [[time_block(trainer, block) for trainer in trainers] for _ in range(rounds + 1)]
+        blocks = [[time_block(trainer, block) for trainer in trainers] for _ in range(arguments.rounds + 1)]
         for job, trainer, times in zip(jobs, trainers, zip(*blocks[1:], strict=True), strict=True):
             with autocast("auto", device):
                 layer = layer_times(
@@ -252,6 +250,7 @@ def parse():
     parser.add_argument("--streams", type=int, default=1, help="runs that each process trains at once")
     parser.add_argument("--minutes", type=float, default=1e5, help="stop training after this long")
     parser.add_argument("--steps", type=int, default=1400)
+    parser.add_argument("--rounds", type=int, default=20, help="turns that each router takes at being timed")
     parser.add_argument("--size", default="tiny", choices=SIZES)
     parser.add_argument(
         "--redo", nargs="+", default=[], metavar="PREFIX", help="first forget these routers' runs"

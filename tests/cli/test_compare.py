@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import quadroute as qr
-from quadroute.cli import main, options
+from quadroute.cli import COMMANDS, main, options
 from quadroute.commands import job as jobs
 from quadroute.experiments.trainer import Trainer
 from quadroute.routers.presets import ROUTERS
@@ -61,6 +61,7 @@ def test_compare_prints_a_table_and_writes_results_and_a_report(capsys):
     assert len(runs) == 8
     promised = "valid_perplexity dropped_fraction load_cv max_violation step_ms eval_load_cv route_agreement"
     assert all(isinstance(run[name], float) for run in runs for name in promised.split())
+    assert all(run["refit_kept"] is None for run in runs)
     best = [
         run["valid_perplexity"] for run in runs if (run["router"], run["learning_rate"]) == ("latin", 0.01)
     ]
@@ -71,7 +72,7 @@ def test_compare_prints_a_table_and_writes_results_and_a_report(capsys):
 
 def test_a_users_router_comes_from_a_file_and_its_name_stays_text(capsys):
     Path("<i>[red]$é$.py").write_text(OWN_ROUTER)
-    assert compare("text.txt", "--routers", "<i>[red]$é$.py:Mine", "--out", "out") == 0
+    assert compare("text.txt", "--routers", "<i>[red]$é$.py:Mine", "--refit", "columns", "--out", "out") == 0
     assert "<i>[red]$é$.py:Mine" in capsys.readouterr().out
     assert "<i>" not in Path("out/report.html").read_text()
     assert runs_in("out")[0]["refit_residual"] < 1e-9
@@ -122,7 +123,7 @@ def test_bad_input_gives_one_line_before_any_training(arguments, message, capsys
     Path("odd.py").write_text(
         "import quadroute as qr\nmax = lambda: 0\nfixed = lambda d, e: qr.TopKRouter(d, e, top_k=1)"
     )
-    monkeypatch.setattr(jobs, "total_memory", lambda _: 2**36)
+    monkeypatch.setattr(jobs, "free_memory", lambda _: 2**36)
     fail_at(monkeypatch, 0, AssertionError("trained"))
     assert compare(*arguments.split()) != 0
     (line,) = capsys.readouterr().err.splitlines()
@@ -216,4 +217,4 @@ def test_help_and_version_import_nothing_heavy():
         "sys.exit(any(map(main, calls)) or bool({'torch', 'numpy', 'matplotlib'} & set(sys.modules)))"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert qr.__version__ in done.stdout and done.stdout.count("Usage: quadroute") == 6
+    assert qr.__version__ in done.stdout and done.stdout.count("Usage: quadroute") == 1 + len(COMMANDS)

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from quadroute import InputError
-from quadroute.experiments.balance import load_cv, max_violation
 from quadroute.experiments.evaluation import perplexity
-from quadroute.experiments.history import FIGURES, History
+from quadroute.experiments.history import FIGURES, History, load_cv, max_violation
 from quadroute.experiments.run import measure
 from quadroute.routers.presets import ROUTERS
 from tests.experiments.micro import make_trainer, write_text
@@ -19,7 +18,7 @@ def text(tmp_path):
 
 @pytest.mark.parametrize("router", [*ROUTERS, "dense"])
 def test_every_router_learns_and_is_measured(text, router, device):
-    trainer = make_trainer(text, router, device, steps=30, top_k=2)
+    trainer = make_trainer(text, router, device, steps=30, top_k=2, refit="columns")
     trainer.train(router)
     run = measure(router, trainer)
     assert run.valid_perplexity < 0.1 * math.exp(run.curves["loss"][0])

@@ -13,6 +13,7 @@ def command(
     text: options.Text = None,
     valid: options.Valid = None,
     test: options.Test = None,
+    column: options.Column = None,
     routers: Annotated[str, Option(help=f"Comma-separated: {options.ROUTER_NAMES}.")] = DEFAULT_ROUTERS,
     experts: options.Experts = Settings.experts,
     top_k: options.TopK = Settings.top_k,
@@ -21,9 +22,7 @@ def command(
     batch: options.Batch = Settings.batch,
     lr: Annotated[str, Option(help="Comma-separated learning rates; each router is shown at its best.")] = "",
     seeds: Annotated[int, Option(help="Runs for each router and learning rate.")] = 1,
-    refit: Annotated[
-        str, Option(help="How learned routers are refitted: columns, groups or none.")
-    ] = Settings.refit,
+    refit: options.Refit = None,
     refit_every: options.RefitEvery = Settings.refit_every,
     precision: options.Precision = Settings.precision,
     device: options.Device = "auto",
@@ -32,13 +31,35 @@ def command(
     resume: options.Resume = False,
 ) -> None:
     """Train one small Transformer with each router, and compare them."""
-    arguments = {**locals(), "lr": _rates(lr)}
+    rates = _rates(lr)
     with quick_imports():
         from quadroute.commands.compare import compare
+        from quadroute.experiments.run import check_converged
         from quadroute.report.comparison import print_comparison
 
-    comparison = compare(**arguments)
+    comparison = compare(
+        text,
+        valid=valid,
+        test=test,
+        column=column,
+        routers=routers,
+        experts=experts,
+        top_k=top_k,
+        steps=steps,
+        size=size,
+        batch=batch,
+        lr=rates,
+        seeds=seeds,
+        refit=refit,
+        refit_every=refit_every,
+        precision=precision,
+        device=device,
+        cuda_graph=cuda_graph,
+        out=out,
+        resume=resume,
+    )
     print_comparison(comparison.runs, comparison.folder)
+    check_converged(comparison.runs)
 
 
 def _rates(text: str) -> list[float]:

@@ -27,6 +27,7 @@ TopK = Annotated[int, Option(help="Experts for each token; each is that many tim
 Steps = Annotated[int, Option(help="Optimiser steps.")]
 Size = Annotated[str, Option(help=f"The model: {', '.join(SIZES)}.")]
 Batch = Annotated[int, Option(help="Sequences in a step, over all processes.")]
+Refit = Annotated[str | None, Option(help="Refit learned routers at the end: columns, groups or none.")]
 RefitEvery = Annotated[int, Option(help="Also refit during training, every so many steps; 0 for never.")]
 Precision = Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 where the hardware has it.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]

@@ -10,24 +10,34 @@ from typing import Any
 
 import torch
 
-from quadroute.experiments.contestants import Contestant
+from quadroute.experiments.contestants import Contestant, describe_router
+from quadroute.experiments.language_model import LanguageModel
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import Run
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import corpus_for
+from quadroute.experiments.trainer import corpus_for, own_noise
 from quadroute.report.comparison import comparison_page
 from quadroute.report.page import write_page
 from quadroute.report.results import read_results, write_results
-from quadroute.runtime.device import GIB, total_memory
+from quadroute.runtime.device import GIB, free_memory
 from quadroute.runtime.errors import InputError, advice_on_stop
-from quadroute.runtime.output import Folder, check_vacant, check_writable, claimed, remove_temporary_files
+from quadroute.runtime.output import (
+    Folder,
+    check_disk,
+    check_vacant,
+    check_writable,
+    claimed,
+    remove_temporary_files,
+)
 from quadroute.runtime.processes import from_leader, leads, wait_for_all, world_size
 from quadroute.runtime.progress import announce
 from quadroute.text.corpus import Corpus
-from quadroute.text.documents import Paths, find_files
+from quadroute.text.sources import Text, find_sources
 
 # Drawing the report takes a second or two, which is as long as a short run.
 _SECONDS_BETWEEN_REPORTS = 60
+# A checkpoint holds a float32 weight and its two moments, and stays until the next one is whole.
+_DISK_BYTES_PER_WEIGHT = 2 * 12
 
 
 @dataclass
@@ -64,9 +74,10 @@ def open_job(
     command: str,
     contestants: Sequence[Contestant],
     settings: Settings,
-    texts: Mapping[str, Paths | None],
+    texts: Mapping[str, Text | None],
     device: torch.device,
     *,
+    column: str | None,
     out: Folder | None,
     resume: bool,
     fixed: dict[str, Any] | None = None,
@@ -74,33 +85,40 @@ def open_job(
     """Check everything, then claim the folder. A resumed job must keep `settings` and `fixed`."""
     with ExitStack() as stack:
         _check_device(contestants, settings, device)
-        _earlier_results(out, command, resume)
-        files = {split: find_files(paths) for split, paths in texts.items()}
-        corpus = corpus_for(settings, **files).to(device)
+        earlier_results(out, command, resume)
+        files = {split: find_sources(text, column) for split, text in texts.items()}
+        corpus = corpus_for(settings, **files, column=column).to(device)
         header: dict[str, Any] = {
             "settings": {**asdict(settings), **(fixed or {})},
             "model": asdict(settings.shape),
+            "routers": {},
             "files": files,
+            "column": column,
             "corpus": corpus.describe(),
             "machine": describe_machine(settings.precision, device),
         }
         for contestant in contestants:
-            _try_out(contestant, settings, corpus)
+            model = contestant.build(settings, corpus, seed=0)
+            header["routers"][contestant.name] = describe_router(model.moes[0].router) if model.moes else {}
+            _try_out(model, settings, corpus, out)
+        del model
 
         def claim() -> tuple[Path, list[Run]]:
             folder = stack.enter_context(claimed(out, command))
             # Looked at again, now that no other run can write there.
-            if earlier := _earlier_results(folder, command, resume):
+            if earlier := earlier_results(folder, command, resume):
                 _check_same(folder, earlier, header)
+                header["routers"] = earlier["routers"] | header["routers"]
             remove_temporary_files(folder)
-            return folder, [Run(**run) for run in earlier.get("runs", [])]
+            return folder, earlier.get("runs", [])
 
         # Every process must have seen the folder vacant before one of them fills it.
         wait_for_all()
         folder, runs = from_leader(claim)
         job = Job(command, folder, corpus, header, runs)
         with advice_on_stop(f"to go on, add --resume --out {shlex.quote(str(folder))}"):
-            job.save()
+            if not runs:
+                job.save()
             tokens = header["corpus"]["train_tokens"]
             announce(f"{tokens:,} training tokens; {header['machine']}; writing to {folder}")
             try:
@@ -115,38 +133,58 @@ def _check_device(contestants: Sequence[Contestant], settings: Settings, device:
     if settings.cuda_graph and device.type != "cuda":
         raise InputError(f"cuda-graph needs a CUDA device, not {device}")
     routed = any(contestant.factory for contestant in contestants)
-    needed, present = settings.least_memory(routed=routed, processes=world_size()), total_memory(device)
-    if needed > present:
+    needed, free = settings.least_memory(routed=routed, processes=world_size()), free_memory(device)
+    if needed > free:
         raise InputError(
-            f"this model and batch need over {needed / GIB:.0f} GiB, and {device} has {present / GIB:.0f}; "
+            f"this model and batch need over {needed / GIB:.1f} GiB, and {device} has {free / GIB:.1f} free; "
             "lower --experts, --batch or --size"
         )
 
 
-def _earlier_results(out: Folder | None, command: str, resume: bool) -> dict[str, Any]:
+def earlier_results(out: Folder | None, command: str, resume: bool) -> dict[str, Any]:
+    """What results.json in `out` holds, if the job resumes. Otherwise the folder must be vacant."""
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the job to go on with")
-    if out is None or not Path(out, "results.json").exists():
+    if out is None or not (path := Path(out, "results.json")).exists():
         check_vacant(out)
         return {}
     if not resume:
         raise InputError(f"{out} holds earlier results; choose another --out, or add --resume")
     check_writable(Path(out))
-    return read_results(Path(out, "results.json"), command)
+    stored = read_results(path, command)
+    try:
+        return {
+            "settings": dict(stored["settings"]),
+            "corpus": stored["corpus"],
+            "routers": {name: dict(options) for name, options in dict(stored.get("routers", {})).items()},
+            "runs": [Run.stored(run, stored["machine"]) for run in stored["runs"]],
+        }
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged ({error!r}); restore it, or choose another --out") from error
 
 
 def _check_same(folder: Path, earlier: dict[str, Any], header: dict[str, Any]) -> None:
-    for name, value in header["settings"].items():
-        if (was := earlier["settings"].get(name)) != value:
-            raise InputError(
-                f"cannot resume {folder}: {name.replace('_', '-')} was {was}, and is now {value}"
-            )
+    changes = [
+        (name.replace("_", "-"), earlier["settings"].get(name), now)
+        for name, now in header["settings"].items()
+    ]
+    # A router that has left no work may change: its author may have mended it.
+    has_checkpoint, ran = any(folder.glob("*.safetensors")), {run.router for run in earlier["runs"]}
+    for router, options in header["routers"].items():
+        stored = earlier["routers"].get(router, {}) if has_checkpoint or router in ran else {}
+        changes += [(f"{router}'s {name}", stored.get(name, now), now) for name, now in options.items()]
+    for name, was, now in changes:
+        if was != now:
+            raise InputError(f"cannot resume {folder}: {name} was {was}, and is now {now}")
     if earlier["corpus"] != header["corpus"]:
         raise InputError(f"cannot resume {folder}: it was started on another text")
 
 
 @torch.no_grad()
-def _try_out(contestant: Contestant, settings: Settings, corpus: Corpus) -> None:
-    """Route one batch, so that a faulty router fails now and not after the others have trained."""
-    with torch.random.fork_rng([]), autocast(settings.precision, corpus.train.device):
-        contestant.build(settings, corpus, seed=0).encode(corpus.train[: settings.batch, :-1].long())
+def _try_out(model: LanguageModel, settings: Settings, corpus: Corpus, out: Folder | None) -> None:
+    """Route one batch and size a checkpoint, so that a run fails now and not after others have trained."""
+    with own_noise(corpus.train.device), autocast(settings.precision, corpus.train.device):
+        model.encode(corpus.train[: settings.batch, :-1].long())
+    needed = _DISK_BYTES_PER_WEIGHT * sum(weight.numel() for weight in model.parameters())
+    written = sum(path.stat().st_size for path in Path(out).glob("*.safetensors")) if out else 0
+    check_disk(out, needed - written)

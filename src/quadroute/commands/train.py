@@ -9,18 +9,20 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from quadroute.commands.job import Job, open_job
-from quadroute.experiments.checkpoint import save_state
-from quadroute.experiments.contestants import Contestant, RouterSpec, find_contestants
+from quadroute.experiments.checkpoint import loading, unshared
+from quadroute.experiments.contestants import RouterSpec, find_contestants
 from quadroute.experiments.language_model import LanguageModel
-from quadroute.experiments.run import Run, measure
-from quadroute.experiments.settings import CHECKPOINT_EVERY, Settings, check_learning_rate
+from quadroute.experiments.run import Run, check_converged, measure
+from quadroute.experiments.settings import CHECKPOINT_EVERY, Settings, check_learning_rate, refit_method
 from quadroute.experiments.trainer import Trainer
+from quadroute.fitting import load_fitted
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_count
 from quadroute.runtime.limits import MAX_SEED
 from quadroute.runtime.output import write_text
 from quadroute.runtime.processes import joined, launched_count, leads, wait_for_all
-from quadroute.text.documents import Paths
+from quadroute.runtime.tensor_files import load_checked, save_tensors
+from quadroute.text.sources import Text
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,11 @@ class Training:
 
 
 def train(
-    text: Paths | None = None,
+    text: Text | None = None,
     *,
-    valid: Paths | None = None,
-    test: Paths | None = None,
+    valid: Text | None = None,
+    test: Text | None = None,
+    column: str | None = None,
     router: RouterSpec = "latin",
     lr: float | None = None,
     seed: int = 0,
@@ -50,31 +53,41 @@ def train(
 ) -> Training:
     """Train one model, and keep its checkpoint and tokenizer in `out`. `options` are those of `compare`.
 
-    Routers are refitted only if `refit` or `refit_every` is given.
-    With `resume`, go on from the checkpoint in `out`, or start there if there is none.
+    With `resume`, go on from the checkpoint in `out`, or start there if there is none; a model that is
+    finished is only loaded. A run that diverges writes its report but no model, and raises `InputError`.
     """
-    settings = Settings(refit=refit or (Settings.refit if options.get("refit_every") else "none"), **options)
+    settings = Settings(refit=refit_method(refit, options.get("refit_every", 0)), **options)
     (contestant,), chosen = find_contestants([router]), pick_device(device)
     rate, processes = check_learning_rate(lr, settings), launched_count()
     check_count("seed", seed, 0, MAX_SEED)
     check_count("checkpoint-every", checkpoint_every, 1)
     _check_processes(settings, processes)
     fixed = {"router": contestant.name, "lr": rate, "seed": seed, "processes": processes}
-    texts, run = {"text": text, "valid": valid, "test": test}, None
+    texts = {"text": text, "valid": valid, "test": test}
     with ExitStack() as stack:
         with joined(chosen):
             opened = open_job(
-                "train", [contestant], settings, texts, chosen, out=out, resume=resume, fixed=fixed
+                "train",
+                [contestant],
+                settings,
+                texts,
+                chosen,
+                column=column,
+                out=out,
+                resume=resume,
+                fixed=fixed,
             )
             job = stack.enter_context(opened)
-            trainer = _trained(job, contestant, settings, rate, seed, checkpoint_every)
+            model = contestant.build(settings, job.corpus, seed)
+            trainer = Trainer(model, job.corpus, settings, learning_rate=rate, seed=seed)
+            finished = _load_if_finished(job, model)
+            if not finished:
+                _take_steps(job, trainer, contestant.name, checkpoint_every)
         # The first process alone measures, once the group has closed: a refit must not wait for the others.
-        if leads():
-            run = measure(contestant.name, trainer)
-            save_state(job.folder / "model.safetensors", trainer.model.state_dict())
-            if not job.runs:
-                job.add(run)
-    return Training(job.folder, run, trainer.model.eval(), job.corpus.tokenizer)
+        if leads() and not finished:
+            _finish(job, trainer, contestant.name)
+    check_converged(job.runs)
+    return Training(job.folder, job.runs[0] if leads() else None, model.eval(), job.corpus.tokenizer)
 
 
 def _check_processes(settings: Settings, processes: int) -> None:
@@ -84,15 +97,35 @@ def _check_processes(settings: Settings, processes: int) -> None:
         raise InputError("refit-every and cuda-graph need a single process")
 
 
-def _trained(
-    job: Job, contestant: Contestant, settings: Settings, rate: float, seed: int, checkpoint_every: int
-) -> Trainer:
-    if leads():
+def _load_if_finished(job: Job, model: LanguageModel) -> bool:
+    path = job.folder / "model.safetensors"
+    if job.runs and job.runs[0].diverged:
+        return True
+    if job.runs and path.exists():
+        state, _ = load_checked(path)
+        with loading(path):
+            load_fitted(model, state)
+        return True
+    # Training anew might give another model than the one that the folder's other files describe.
+    if (job.runs or path.exists()) and not (job.folder / "checkpoint.safetensors").exists():
+        lost = "model" if job.runs else "results"
+        raise InputError(
+            f"{job.folder} was finished, and has lost its {lost} and checkpoint; choose another --out"
+        )
+    return False
+
+
+def _take_steps(job: Job, trainer: Trainer, label: str, checkpoint_every: int) -> None:
+    if leads() and not (job.folder / "tokenizer.json").exists():
         write_text(job.folder / "tokenizer.json", job.corpus.tokenizer.to_str())
-    model = contestant.build(settings, job.corpus, seed)
-    trainer = Trainer(model, job.corpus, settings, learning_rate=rate, seed=seed)
-    trainer.train(
-        contestant.name, checkpoint=job.folder / "checkpoint.safetensors", checkpoint_every=checkpoint_every
-    )
+    trainer.train(label, checkpoint=job.folder / "checkpoint.safetensors", checkpoint_every=checkpoint_every)
     wait_for_all()
-    return trainer
+
+
+def _finish(job: Job, trainer: Trainer, label: str) -> None:
+    """Write what the folder lacks, and replace nothing."""
+    run, path = measure(label, trainer), job.folder / "model.safetensors"
+    if not run.diverged and not path.exists():
+        save_tensors(unshared(trainer.model.state_dict()), path)
+    if not job.runs:
+        job.add(run)

@@ -1,11 +1,15 @@
 """Turn the routers that a user names, or passes from Python, into models."""
 
+import hashlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +21,7 @@ from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
 from quadroute.routers.latin.vocabulary import count_tokens
 from quadroute.routers.presets import ROUTERS, build_router
+from quadroute.routers.state import router_options
 from quadroute.runtime.errors import InputError
 from quadroute.text.corpus import Corpus
 
@@ -25,6 +30,7 @@ RouterSpec = str | Factory
 RouterSpecs = RouterSpec | Iterable[RouterSpec] | Mapping[str, RouterSpec]
 
 DENSE = "dense"
+_LIBRARIES = ("quadroute", "torch", "builtins", "abc", "typing")
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,36 @@ def find_contestants(specs: RouterSpecs) -> list[Contestant]:
     if not names or len(set(names)) < len(names):
         raise InputError(f"name at least one router, and each only once; got {names}")
     return contestants
+
+
+def describe_router(router: Router) -> dict[str, Any]:
+    """What a resumed job must find unchanged: the options, and a digest of any code of the user's own."""
+    kinds = dict.fromkeys(kind for part in router.modules() for kind in type(part).__mro__)
+    own = [kind for kind in kinds if _is_users(kind)]
+    # Of the special names only methods count: the others hold such things as line numbers.
+    members = [
+        getattr(member, "fget", member)
+        for kind in own
+        for name, member in vars(kind).items()
+        if callable(member) or not name.startswith("__")
+    ]
+    code = list(map(_code, members))
+    for function in filter(inspect.isfunction, members):
+        used = inspect.getclosurevars(function)
+        code += sorted(map(_code, [*used.globals.values(), *used.nonlocals.values()]))
+    return {**router_options(router), "code": hashlib.sha256(ascii(code).encode()).hexdigest()[:12]}
+
+
+def _is_users(definition: Any) -> bool:
+    return str(definition.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def _code(member: Any) -> str:
+    """A function's source, if Python still has it, or a constant."""
+    with suppress(OSError):
+        if inspect.isfunction(member) and _is_users(member):
+            return inspect.getsource(member)
+    return repr(member) if isinstance(member, str | int | float) else ""
 
 
 def _label(spec: RouterSpec) -> str:

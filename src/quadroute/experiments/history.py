@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quadroute.experiments.balance import load_cv, max_violation
 from quadroute.layer.moe import MoE
 from quadroute.routers.routing import Routing
 
@@ -21,6 +20,16 @@ FIGURES = (
     "max_violation",
 )
 _SPANS = 50
+
+
+def load_cv(load: Tensor) -> Tensor:
+    """The standard deviation of (..., experts) loads over their mean."""
+    return load.std(-1, correction=0) / load.mean(-1)
+
+
+def max_violation(load: Tensor) -> Tensor:
+    """(largest load - mean) / mean."""
+    return load.amax(-1) / load.mean(-1) - 1
 
 
 @torch.no_grad()
@@ -55,6 +64,10 @@ class History:
 
     def add(self, step: int, statistics: Tensor) -> None:
         self.sums[step * self._spans // self._steps].add_(statistics)
+
+    def abandon(self, step: int) -> None:
+        """A run that stops at `step` has no figures from that step's span on."""
+        self.sums[(step - 1) * self._spans // self._steps :] = torch.nan
 
     def means(self) -> dict[str, Any]:
         """Each of `FIGURES` over the whole run."""

@@ -2,6 +2,8 @@
 
 import torch
 
+from quadroute._compat import cpu_multiplies_bfloat16
+
 
 def autocast(precision: str, device: torch.device) -> torch.autocast:
     """A context for "float32", "bfloat16" or "auto"; weights stay in float32."""
@@ -28,5 +30,5 @@ def _resolve(precision: str, device: torch.device) -> str:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = torch.cpu._is_avx512_bf16_supported()
+        native = cpu_multiplies_bfloat16()
     return "bfloat16" if native else "float32"

@@ -1,23 +1,22 @@
 """Everything that is recorded of one trained model."""
 
+import math
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from statistics import median
 from typing import Any
 
-import torch
-
-from quadroute.experiments.evaluation import eval_routing, perplexity
-from quadroute.experiments.layer_time import layer_times
-from quadroute.experiments.precision import autocast
-from quadroute.experiments.race import Race
-from quadroute.experiments.rivals import Problems
-from quadroute.experiments.trainer import Trainer
-from quadroute.fitting import LayerFit, RouterFit
+from quadroute.experiments.evaluation import eval_routing, layer_times, perplexity
+from quadroute.experiments.history import FIGURES
+from quadroute.experiments.precision import autocast, describe_machine
+from quadroute.experiments.trainer import Trainer, own_noise
+from quadroute.fitting import RouterFit
 from quadroute.fitting.routers import routed_by
+from quadroute.runtime.errors import InputError
 
-_RACE_PROBLEMS = 8
-_RACE_MATVECS = 60
+# A model that ends this many nats a token behind a uniform guess has blown up, though its loss is finite.
+_DIVERGED_MARGIN = 2.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +26,8 @@ class Run:
     router: str
     seed: int
     learning_rate: float
+    machine: str
+    diverged: bool
     valid_perplexity: float | None
     test_perplexity: float | None
     train_loss: float
@@ -52,32 +53,40 @@ class Run:
     refit_pivots: int | None = None
     refit_matvecs: int | None = None
     refit_residual: float | None = None
-    refit_race: dict[str, dict[str, list[float]]] = field(default_factory=dict, repr=False)
+    refit_race: dict[str, Any] = field(default_factory=dict, repr=False)  # only in results of version 0.1
     curves: dict[str, list] = field(repr=False)
+
+    @classmethod
+    def stored(cls, figures: dict[str, Any], machine: str) -> "Run":
+        """A run of results.json. Version 0.1 named one `machine` for all runs, and marked no divergence."""
+        run = cls(**{"machine": machine, "diverged": figures["valid_perplexity"] is None, **figures})
+        numbers = [each.name for each in fields(cls) if each.type in (int, float, int | None, float | None)]
+        if wrong := [name for name in numbers if not isinstance(figures.get(name), int | float | None)]:
+            raise TypeError(f"{wrong[0]} is not a number")
+        if len({len(run.curves[name]) for name in ("step", "load", *FIGURES)}) > 1:
+            raise TypeError("its curves differ in length")
+        return run
 
 
 def measure(router: str, trainer: Trainer) -> Run:
-    """Evaluate the trained model, then refit its routers and evaluate again. It is left in eval mode."""
+    """Evaluate the trained model, and again after any refit. It is left in eval mode."""
     model, corpus, settings, device = trainer.model, trainer.corpus, trainer.settings, trainer.device
     means, curves = trainer.history.means(), trainer.history.curves()
     del means["loss"]
-    with (
-        torch.random.fork_rng([device] if device.type == "cuda" else []),
-        autocast(settings.precision, device),
-    ):
+    with own_noise(device), autocast(settings.precision, device):
         trainer.seed_noise()
-        times = (
-            layer_times(model, corpus.train[: settings.batch].long(), settings.expert_hidden)
-            if trainer.step_times
-            else {}
-        )
+        times = layer_times(model, corpus.train[: settings.batch].long(), settings.expert_hidden)
         eval_load_cv, route_agreement = eval_routing(model, corpus.valid, settings.batch)
         valid = perplexity(model, corpus.valid, settings.batch)
+        worst_loss = math.log(corpus.tokenizer.get_vocab_size()) + _DIVERGED_MARGIN
+        diverged = valid is None or not curves["loss"][-1] < worst_loss
         width = settings.expert_hidden * means["active_experts"] if model.moes else settings.shape.hidden
         return Run(
             router=router,
             seed=trainer.seed,
             learning_rate=trainer.learning_rate,
+            machine=describe_machine(settings.precision, device),
+            diverged=diverged,
             valid_perplexity=valid,
             test_perplexity=perplexity(model, corpus.test, settings.batch),
             train_loss=curves["loss"][-1],
@@ -91,12 +100,22 @@ def measure(router: str, trainer: Trainer) -> Run:
             curves=curves,
             **means,
             **times,
-            **(_refit_figures(trainer, fit, valid) if valid and (fit := trainer.refit()) else {}),
+            **(_refit_figures(trainer, fit, valid) if not diverged and (fit := trainer.refit()) else {}),
         )
 
 
-def _refit_figures(trainer: Trainer, fit: RouterFit, before: float) -> dict[str, Any]:
-    """The validation text chose nothing, so it also judges the fits that were rejected."""
+def check_converged(runs: Sequence[Run]) -> None:
+    """Refuse to call a job a success if any of its runs diverged."""
+    failed = [f"{run.router} at rate {run.learning_rate:g}, seed {run.seed}" for run in runs if run.diverged]
+    if failed:
+        raise InputError(
+            f"{'; '.join(failed)}: training diverged, to a loss that is not finite or is far worse than a "
+            "guess; lower --lr, or mend the router"
+        )
+
+
+def _refit_figures(trainer: Trainer, fit: RouterFit, before: float | None) -> dict[str, Any]:
+    """The validation text had no say in the fits, so it also judges those that were rejected."""
     model, valid, batch = trainer.model, trainer.corpus.valid, trainer.settings.batch
     after = tried = perplexity(model, valid, batch) if fit.kept else before
     if not all(layer.kept for layer in fit.layers):
@@ -111,11 +130,4 @@ def _refit_figures(trainer: Trainer, fit: RouterFit, before: float) -> dict[str,
         "refit_pivots": fit.pivots,
         "refit_matvecs": fit.matvecs,
         "refit_residual": fit.residual,
-        "refit_race": _race(fit.layers[-1]),
     }
-
-
-def _race(layer: LayerFit) -> dict[str, dict[str, list[float]]]:
-    A = layer.A if layer.A.ndim == 2 else layer.A[:_RACE_PROBLEMS]
-    traces = Race(Problems(A.cpu(), layer.b[:_RACE_PROBLEMS].cpu())).traces(_RACE_MATVECS)
-    return {name: asdict(trace) for name, trace in traces.items()}

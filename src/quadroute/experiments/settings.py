@@ -41,7 +41,7 @@ class Settings:
     size: str = "tiny"
     batch: int = 32
     precision: str = "auto"
-    refit: str = "columns"
+    refit: str = "none"
     refit_every: int = 0
     cuda_graph: bool = False
 
@@ -77,6 +77,11 @@ class Settings:
         activations = self.batch // processes * shape.context * (8 * shape.width + 2 * shape.hidden)
         # A float32 weight has a gradient and two moments; an activation takes two bytes or more.
         return shape.layers * (16 * weights + 2 * activations)
+
+
+def refit_method(refit: str | None, refit_every: int) -> str:
+    """There is no refit unless one of the two options asks for it."""
+    return refit or ("columns" if refit_every else "none")
 
 
 def check_learning_rate(rate: float | None, settings: Settings) -> float:

@@ -44,6 +44,10 @@ class Entry:
     def router(self) -> str:
         return self.runs[0].router
 
+    @property
+    def diverged(self) -> bool:
+        return any(run.diverged for run in self.runs)
+
     def estimate(self, figure: str) -> Estimate:
         """A figure that any run lacks is NaN."""
         values = [getattr(run, figure) for run in self.runs]
@@ -58,7 +62,7 @@ class Entry:
 
     def rank(self, figure: str = "valid_perplexity") -> float:
         """The mean as a sort key: an entry that diverged comes last."""
-        return math.inf if math.isnan(mean := self.mean(figure)) else mean
+        return math.inf if self.diverged or math.isnan(mean := self.mean(figure)) else mean
 
     def change_from(self, other: "Entry", figure: str) -> Estimate:
         """The relative difference, paired by seed: a seed fixes the data order and the shared weights."""

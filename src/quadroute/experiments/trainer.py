@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from quadroute.experiments.checkpoint import State, load_checkpoint, save_checkpoint
+from quadroute.experiments.checkpoint import State, load_checkpoint, loading, save_checkpoint
 from quadroute.experiments.cuda_graph import GraphedStep
 from quadroute.experiments.history import History, step_statistics
 from quadroute.experiments.language_model import LanguageModel
@@ -23,8 +23,8 @@ from quadroute.runtime.device import clock
 from quadroute.runtime.processes import leads, rank, summed, world_size
 from quadroute.runtime.progress import track
 from quadroute.text.corpus import Corpus, load_corpus
-from quadroute.text.documents import Paths
 from quadroute.text.epochs import Epochs
+from quadroute.text.sources import Text
 
 _WARM_UP_SHARE = 0.05
 _FINAL_RATE = 0.1
@@ -32,13 +32,16 @@ _TIMED_STEPS = 10
 _SCORED_BATCHES = 64
 
 
-def corpus_for(settings: Settings, text: Paths, valid: Paths = (), test: Paths = ()) -> Corpus:
+def corpus_for(
+    settings: Settings, text: Text, valid: Text = (), test: Text = (), column: str | None = None
+) -> Corpus:
     """The texts, tokenized and cut to suit the model and the length of the run."""
     shape = settings.shape
     return load_corpus(
         text,
         valid=valid,
         test=test,
+        column=column,
         vocab_size=shape.vocab_size,
         context=shape.context,
         batch=settings.batch,
@@ -73,12 +76,17 @@ class Trainer:
         )
 
     def train(self, label: str, *, checkpoint: Path | None = None, checkpoint_every: int = 0) -> None:
-        """Take the remaining steps, from `checkpoint` if that file exists, and save there as they go."""
+        """Take the remaining steps, from `checkpoint` if that file exists, and save there as they go.
+
+        A run whose weights turn to NaN stops early, and leaves its last sound checkpoint.
+        """
         if checkpoint and checkpoint.exists():
-            self._restore(load_checkpoint(checkpoint))
+            state = load_checkpoint(checkpoint)
+            with loading(checkpoint):
+                self._restore(state)
         steps, refit_every = self.settings.steps, self.settings.refit_every
         since, started = self.step, time.perf_counter()
-        with self._in_parallel(), torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+        with self._in_parallel(), own_noise(self.device):
             for step in track(range(self.step + 1, steps + 1), label):
                 self.advance()
                 refits = refit_every and step % refit_every == 0 and step < steps
@@ -86,6 +94,10 @@ class Trainer:
                 if not (refits or saves or step == steps or step - since == _TIMED_STEPS):
                     continue
                 self.step_times.append(1e3 * (clock(self.device) - started) / (step - since))
+                # All processes hold the same weights, so they stop together.
+                if any(weight.isnan().any() for weight in self.model.parameters()):
+                    self.history.abandon(step)
+                    break
                 if refits and (fit := self.refit()):
                     self.refits_kept.append(fit.kept)
                 if checkpoint and saves:
@@ -112,9 +124,9 @@ class Trainer:
             return model.token_losses(windows.long())
 
     def refit(self) -> RouterFit | None:
-        """Refit learned routers on the calibration text. None if there are none, or training diverged."""
+        """Refit learned routers on the calibration text. None if there are none."""
         learned = any(list(moe.router.parameters()) for moe in self._moes)
-        if self.settings.refit == "none" or not learned or not self.history.sums[:, 0].isfinite().all():
+        if self.settings.refit == "none" or not learned:
             return None
         fit, held_out = (self.corpus.calibration[start::2].split(self.settings.batch) for start in (0, 1))
         if self.settings.refit == "columns":
@@ -172,6 +184,11 @@ class Trainer:
         self.step = int(progress["step"])
         self.step_times, self.refits_kept = progress["step_times"].tolist(), progress["refits_kept"].tolist()
         self.history.sums.copy_(progress["history"])
+
+
+def own_noise(device: torch.device) -> AbstractContextManager:
+    """Put the user's random generators back after the block."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _schedule(step: int, steps: int) -> float:

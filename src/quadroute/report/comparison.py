@@ -33,7 +33,6 @@ _ROUTING: Columns = {
     "forced tokens": ("forced_fraction", ".2%"),
     "load CV in eval": ("eval_load_cv", ".3f"),
     "routes that agree": ("route_agreement", ".1%"),
-    "router FLOPs": ("router_flops", ",.0f"),
     "expert FLOPs": ("expert_flops", ",.0f"),
     "routing ms": ("routing_ms", ".2f"),
     "dispatch ms": ("dispatch_ms", ".2f"),
@@ -47,7 +46,6 @@ _REFIT: Columns = {
     "matvecs": ("refit_matvecs", ",.0f"),
     "residual": ("refit_residual", ".0e"),
 }
-_MOST_RACES = 2
 
 
 def print_comparison(runs: Sequence[Run], folder: Path) -> None:
@@ -78,10 +76,11 @@ def figure_table(
 def comparison_page(header: Mapping[str, Any], runs: Sequence[Run]) -> Page:
     """The page for `runs`; `header` is the rest of results.json."""
     entries, settings = best_entries(runs), header["settings"]
-    routed = [entry for entry in entries if entry.runs[0].curves["load"][0]]
-    refitted = [entry for entry in entries if entry.runs[0].refit_race]
+    routed = [entry for entry in entries if entry.runs[0].curves["load"][0] and not entry.diverged]
+    dense = [entry for entry in entries if not entry.runs[0].curves["load"][0]]
+    refitted = [entry for entry in entries if entry.runs[0].refit_kept is not None]
     sections = [_results(header, entries), _training(entries)]
-    sections += [_load(routed, [entry for entry in entries if entry not in routed])] if routed else []
+    sections += [_load(routed, dense)] if routed else []
     sections += [_refit(refitted, settings["refit"])] if refitted else []
     if any(entry.router.startswith("latin") for entry in entries):
         sections.append(Section("The Latin grid", [latin_grid(settings["experts"])]))
@@ -94,20 +93,22 @@ def comparison_page(header: Mapping[str, Any], runs: Sequence[Run]) -> Page:
 
 def _results(header: Mapping[str, Any], entries: Sequence[Entry]) -> Section:
     settings, model, corpus = header["settings"], header["model"], header["corpus"]
-    names = [Path(file).name for file in header["files"]["text"]] or ["Python's own documentation and source"]
+    names = [Path(str(file)).name for file in header["files"]["text"]] or [
+        "Python's own documentation and source"
+    ]
     seeds = max(len(entry.runs) for entry in entries)
+    machines = dict.fromkeys(run.machine for entry in entries for run in entry.runs)
     setup = (
         f"A Transformer of {model['layers']} layers and width {model['width']}, trained for "
         f"{settings['steps']:,} steps of {settings['batch']} x {model['context']} tokens on "
         f"{', '.join(names[:3])}{' and more' * (len(names) > 3)} ({corpus['train_tokens']:,} tokens; "
         f"vocabulary {corpus['vocab_size']:,}), and validated on {corpus['valid_tokens']:,} other tokens. "
-        f"Machine: {header['machine']}."
+        f"Machine: {'; '.join(machines)}."
     )
     caption = (
         f"{'One seed' if seeds == 1 else f'Means of {seeds} seeds, with 95% intervals'}. Load figures are "
         "taken for each training batch and layer, then averaged. Load CV is the standard deviation of the "
-        "experts' loads over their mean; max violation is (largest load - mean) / mean. "
-        "After refit is the validation perplexity once a learned router has been fitted again."
+        "experts' loads over their mean; max violation is (largest load - mean) / mean."
     )
     return Section("Results", [figure_table(entries, _HEADLINE, caption), setup])
 
@@ -142,15 +143,9 @@ def _load(entries: Sequence[Entry], dense: Sequence[Entry]) -> Section:
 def _refit(entries: Sequence[Entry], method: str) -> Section:
     caption = (
         f"Each learned router was fitted again by {method}, with all weights frozen. Calibration text "
-        "decided which layers kept their fit; the validation text, shown here, chose nothing."
+        "decided which layers kept their fit; the validation text, shown here, had no say."
     )
-    races = [
-        pictures.objective_against_matvecs(
-            entry.runs[0].refit_race, f"The refit of {entry.router}'s last layer"
-        )
-        for entry in entries[:_MOST_RACES]
-    ]
-    return Section("Refit", [figure_table(entries, _REFIT, caption, intervals=False), *races])
+    return Section("Refit", [figure_table(entries, _REFIT, caption, intervals=False)])
 
 
 def _every_run(runs: Sequence[Run]) -> Section:

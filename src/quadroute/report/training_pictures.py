@@ -1,7 +1,8 @@
 """The pictures of a comparison. A router has the same colour in all of them."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -26,7 +27,7 @@ _LABEL_CHARACTERS = 28
 _LEGEND_CHARACTERS = 70
 
 
-def style(router: str) -> dict[str, str]:
+def style(router: str) -> dict[str, Any]:
     """A line's colour and label. A user's router borrows a colour, and is dashed."""
     label = printable(router)[-_LABEL_CHARACTERS:].lstrip("_")
     if router in _COLOUR_ORDER:
@@ -43,7 +44,7 @@ def _legend(axes: Axes) -> None:
 
 def _curves(axes: Axes, entries: Sequence[Entry], values: Sequence[np.ndarray], label: str) -> None:
     for entry, curve in zip(entries, values, strict=True):
-        axes.plot(entry.curve("step"), curve, **style(entry.router))  # type: ignore[arg-type]
+        axes.plot(entry.curve("step"), curve, **style(entry.router))
     axes.set(xlabel="step", ylabel=label)
     axes.locator_params(axis="x", integer=True)
     _legend(axes)
@@ -70,17 +71,6 @@ def balance_curves(entries: Sequence[Entry]) -> Picture:
     return picture("Unevenness of each batch's load, over training.", draw)
 
 
-def plot_quality_against_balance(axes: Axes, entries: Sequence[Entry], split: str = "valid") -> None:
-    """One point a router, with its interval over seeds."""
-    for entry in entries:
-        quality, look = entry.estimate(f"{split}_perplexity"), style(entry.router)
-        marker = "s" if look.pop("linestyle", None) else "o"
-        axes.errorbar(entry.mean("load_cv"), quality.mean, quality.margin, fmt=marker, capsize=2, **look)  # type: ignore[arg-type]
-    axes.set(xlabel="load CV of a training batch", ylabel=f"{split} perplexity")
-    axes.margins(0.12)
-    axes.set_xlim(left=0)
-
-
 def quality_against_balance(entries: Sequence[Entry], dense: Sequence[Entry]) -> Picture:
     def draw(axes: Axes) -> None:
         for entry in dense:
@@ -90,7 +80,13 @@ def quality_against_balance(entries: Sequence[Entry], dense: Sequence[Entry]) ->
                 linestyle=":",
                 label=style(entry.router)["label"],
             )
-        plot_quality_against_balance(axes, entries)
+        for entry in entries:
+            quality, look = entry.estimate("valid_perplexity"), style(entry.router)
+            marker = "s" if look.pop("linestyle", None) else "o"
+            axes.errorbar(entry.mean("load_cv"), quality.mean, quality.margin, fmt=marker, capsize=2, **look)
+        axes.set(xlabel="load CV of a training batch", ylabel="valid perplexity")
+        axes.margins(0.12)
+        axes.set_xlim(left=0)
         _legend(axes)
 
     return picture("Quality against balance: the lower left corner is best.", draw)
@@ -115,15 +111,3 @@ def load_by_expert(entry: Entry) -> Picture:
 
     caption = f"{entry.router}: load by expert over time, one row an expert. White is an even share."
     return picture(caption, draw, size=(4.4, 2.4))
-
-
-def objective_against_matvecs(traces: Mapping[str, Mapping[str, Sequence[float]]], subject: str) -> Picture:
-    def draw(axes: Axes) -> None:
-        for index, (name, trace) in enumerate(traces.items()):
-            axes.loglog(
-                trace["matvecs"], trace["gaps"], marker="" if index else "o", markersize=3, label=name
-            )
-        axes.set(xlabel="matvecs for each problem", ylabel="share of excess objective left")
-        _legend(axes)
-
-    return picture(f"{subject}: objective against matvecs, each rival at its best step size.", draw)

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from quadroute.runtime.errors import InputError
 from quadroute.text.builtin import builtin_documents
-from quadroute.text.documents import Document, Paths, read_documents
+from quadroute.text.documents import Document, read_documents
 from quadroute.text.sample import HELD_OUT_CHARACTERS, hold_out_end, sample_documents
+from quadroute.text.sources import Text
 from quadroute.text.tokenizer import encode, train_tokenizer
 
 _LEAST_CHARACTERS = 1 << 23
@@ -45,21 +46,23 @@ class Corpus:
 
 
 def load_corpus(
-    text: Paths | None,
+    text: Text | None,
     *,
-    valid: Paths | None = None,
-    test: Paths | None = None,
+    valid: Text | None = None,
+    test: Text | None = None,
+    column: str | None = None,
     vocab_size: int,
     context: int,
     batch: int,
     steps: int,
 ) -> Corpus:
     """Tokenize `text`, or the built-in text. Of a text far larger than `steps` can use, take a sample."""
-    documents = read_documents(text) if text else builtin_documents()
+    documents = read_documents(text, column) if text else builtin_documents()
     characters = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * steps * batch * context)
-    test_text = _held_out_text(test) if test else []
+    test_text = sample_documents(read_documents(test, column), HELD_OUT_CHARACTERS) if test else []
     if valid:
-        valid_text, train_text = _held_out_text(valid), sample_documents(documents, characters)
+        valid_text = sample_documents(read_documents(valid, column), HELD_OUT_CHARACTERS)
+        train_text = sample_documents(documents, characters)
     else:
         train_text, valid_text = hold_out_end(documents, characters)
     tokenizer = train_tokenizer(train_text, vocab_size)
@@ -75,10 +78,6 @@ def load_corpus(
     train, calibration = _set_aside(windows("training", train_text, batch + 2), batch)
     held_out = windows("validation", valid_text, 1), windows("test", test_text, 1 if test else 0)
     return Corpus(tokenizer, train, calibration, *held_out)
-
-
-def _held_out_text(paths: Paths) -> list[Document]:
-    return sample_documents(read_documents(paths), HELD_OUT_CHARACTERS)
 
 
 def _set_aside(windows: Tensor, batch: int) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@ import math
 from pathlib import Path
 
 from benchmarks.latin_experiment import Job, plan
-from benchmarks.results_page.__main__ import page, read_all
+from benchmarks.results_page.__main__ import NAMED_TABLE, tables, with_tables
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,6 +20,7 @@ def test_the_plan_finds_each_routers_best_rate_and_repeats_that_one():
         assert Job(router, 8, 1, 400, rate) in done
 
 
-def test_the_results_page_is_what_the_result_files_give():
+def test_the_results_pages_tables_are_what_the_result_files_give():
     written = (ROOT / "docs" / "results.md").read_text(encoding="utf-8")
-    assert written == page(*read_all(ROOT / "benchmarks" / "results"))
+    assert written == with_tables(written)
+    assert set(NAMED_TABLE.findall(written)) == set(tables())

@@ -1,6 +1,6 @@
 """The solver experiment: refit the routers of 16 frozen experts, on WikiText-2 and on CIFAR-100.
 
-    python benchmarks/solver_experiment.py
+    python -m benchmarks.solver_experiment
 
 Each model has four disjoint sets of examples: one trains it, one is fitted on, one decides whether a fit is
 kept, and the test set, which chooses nothing, gives every reported loss. Trained models are kept in --models.
@@ -21,12 +21,12 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import quadroute as qr
-from quadroute.experiments.balance import load_cv
-from quadroute.experiments.classifier import Classifier, train_classifier
+from benchmarks.solver_experiment.classifier import Classifier, train_classifier
+from benchmarks.solver_experiment.race import SOLVER, Race
+from benchmarks.solver_experiment.rivals import RIVALS, Problems
 from quadroute.experiments.contestants import find_contestants
+from quadroute.experiments.history import load_cv
 from quadroute.experiments.precision import autocast, describe_machine
-from quadroute.experiments.race import SOLVER, Race
-from quadroute.experiments.rivals import RIVALS, Problems
 from quadroute.experiments.settings import Settings
 from quadroute.experiments.trainer import Trainer, corpus_for
 from quadroute.fitting.columns import RIDGES, TEMPERATURE, column_problem
@@ -64,7 +64,9 @@ class Task:
 
 
 def language_task(arguments, top_k, refit_every=0):
-    settings = Settings(experts=EXPERTS, top_k=top_k, steps=arguments.steps, refit_every=refit_every)
+    settings = Settings(
+        experts=EXPERTS, top_k=top_k, steps=arguments.steps, refit="columns", refit_every=refit_every
+    )
     texts = (arguments.data / "wikitext-2" / f"{name}.txt" for name in ("train", "valid", "test"))
     corpus = corpus_for(settings, *texts)
     model = find_contestants(BASELINES[top_k])[0].build(settings, corpus, seed=0)
@@ -290,7 +292,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--data", type=Path, default=Path(os.environ.get("QUADROUTE_DATA", ".")))
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "solver.json")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "results" / "solver.json")
     parser.add_argument("--models", type=Path, default=Path("runs", "solver-experiment"))
     parser.add_argument("--steps", type=int, default=1400)
     arguments = parser.parse_args()

@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from quadroute.experiments.rivals import RIVALS, Problems, Rival
+from benchmarks.solver_experiment.rivals import RIVALS, Problems, Rival
 from quadroute.qp import solve
 
 SOLVER = "active-set CG"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import quadroute as qr
-from quadroute.experiments.race import SOLVER, Race
-from quadroute.experiments.rivals import RIVALS, Problems, adam, project
+from benchmarks.solver_experiment.race import SOLVER, Race
+from benchmarks.solver_experiment.rivals import RIVALS, Problems, adam, project
 
 
 @pytest.fixture
