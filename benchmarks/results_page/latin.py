@@ -87,7 +87,9 @@ def shapes(results):
             ]
         )
     against = ["against the best learned router", "against the better hash"]
-    return Table(["`latin` with", "test perplexity", *against, "load CV", "forced", "routes that agree"], rows)
+    return Table(
+        ["`latin` with", "test perplexity", *against, "load CV", "forced", "routes that agree"], rows
+    )
 
 
 def times(results):

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from io import TextIOWrapper
 from itertools import chain
@@ -121,7 +121,9 @@ def _json_rows(path: Path) -> PlacedRows:
     with _opened(path) as file:
         start, first = _first_line(file)
         if first.lstrip().startswith("[") or first.strip() == "{":
-            whole = _parsed(first + _rest_of_json(file, path), path, start)
+            text = first + _rest_of_json(file, path)
+            _check_encoding(text, path, start)
+            whole = _parsed(text, path, start)
             yield from numbered(whole if isinstance(whole, list) else [whole])
             return
         for number, line in enumerate(_lines(file, path, start, first), start):
@@ -140,8 +142,6 @@ def _rest_of_json(file: TextIO, path: Path) -> str:
 
 
 def _parsed(text: str, path: Path, line: int) -> Any:
-    if "\n" in text:
-        _check_encoding(text, path, line)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -213,7 +213,7 @@ def _arrow_rows(path: Path) -> PlacedRows:
             raise InputError(f"{path} cannot be read as {kind}: {error}") from error
 
 
-def numbered(rows: Any) -> PlacedRows:
+def numbered(rows: Iterable[Any]) -> PlacedRows:
     return ((f"row {number}", row) for number, row in enumerate(rows, start=1))
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
+
 Turn = dict[str, Any]
 
 # In each tuple, the first key that a row fills is the one that is read.
@@ -51,14 +53,18 @@ def content_text(content: str | list[dict[str, Any]] | None) -> str:
 
 def read_row(row: Any, column: str | None = None) -> str | Conversation:
     """A blank row gives "". A row of no known shape raises ValueError, which names its keys."""
-    if row is None or isinstance(row, str):
-        return row or ""
+    if isinstance(row, str):
+        return row
+    if _is_blank(row):
+        return ""
     if isinstance(row, list):
         return Conversation(_turns(row), {})
     if not isinstance(row, Mapping):
         raise ValueError(f"a row must be a string, an object or a list of turns, not {type(row).__name__}")
     if column is None and isinstance(text := row.get("text"), str) and text and "messages" not in row:
         return text  # by far the most rows
+    # pandas holds a Parquet file's lists as arrays.
+    row = {key: _from_arrays(value) for key, value in row.items()}
     fields = {_name(key): value for key, value in row.items()}
     if column is not None:
         return _named(row, fields, column)
@@ -175,6 +181,12 @@ def _turn(given: Any) -> Turn:
         calls = called if isinstance(called, list) else [called]
         turn |= {"role": "assistant", "tool_calls": [{"type": "function", "function": c} for c in calls]}
     return turn
+
+
+def _from_arrays(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _from_arrays(item) for key, item in value.items()}
+    return list(map(_from_arrays, value)) if isinstance(value, list | tuple | numpy.ndarray) else value
 
 
 def _name(key: Any) -> str:

@@ -66,9 +66,11 @@ def _paths_or_rows(text: Text | Rows) -> list[Source]:
         text = [Path(text) if isinstance(text, str) else text]
     if isinstance(text, Mapping) or not isinstance(text, Iterable | pyarrow.Table):
         raise InputError(f"text must be paths, strings or rows, not a {type(text).__name__}; pick one split")
-    # A data frame would give its column names.
-    if hasattr(text, "columns"):
-        text = table_rows(pyarrow.table(text))
+    # Iterating over a table or a data frame would give its columns.
+    if isinstance(text, pyarrow.Table):
+        text = table_rows(text)
+    elif hasattr(text, "columns") and hasattr(text, "to_dict"):
+        text = text.to_dict("records")
     items = list(text) if isinstance(text, Iterator) else text
     if not any(True for _ in items):
         raise InputError("the list of text files is empty")
@@ -84,7 +86,9 @@ def _names_a_source(item: Any) -> bool:
     if not item or not item.isprintable():
         return False
     is_one_word = item.isascii() and " " not in item
-    return is_one_word or _has_known_suffix(Path(item)) or os.path.exists(item)  # noqa: PTH110 (never raises)
+    # Unlike those of `Path`, these tests take a string of any length.
+    is_there = os.path.lexists(item) or os.path.lexists(item.rpartition("/")[0])
+    return is_one_word or is_there or _has_known_suffix(Path(item))
 
 
 def _has_known_suffix(path: Path) -> bool:
