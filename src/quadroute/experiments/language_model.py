@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from quadroute.experiments.head import mean_loss, token_losses
 from quadroute.experiments.settings import Size
 from quadroute.layer.moe import MoE
 from quadroute.routers.routing import Routing
 
 _HEAD_WIDTH = 32
+_CACHED_LOGITS = 1 << 19
 # With the usual 0.02, a short run at a high learning rate stalls for hundreds of steps.
 _EMBEDDING_SCALE = 0.3
 _POSITION_SCALE = 0.1
@@ -81,13 +81,12 @@ class LanguageModel(nn.Module):
     def forward(self, windows: Tensor) -> tuple[Tensor, list[Routing]]:
         """The mean loss of predicting each id of (batch, length + 1) `windows` from those before it."""
         hidden, routings = self.encode(windows[:, :-1])
-        return mean_loss(hidden.flatten(0, 1), self.head.weight, windows[:, 1:].flatten()), routings
+        return self._losses(hidden, windows[:, 1:]).mean(), routings
 
     def token_losses(self, windows: Tensor) -> Tensor:
         """The same loss for each token, (batch, length)."""
         hidden, _ = self.encode(windows[:, :-1])
-        losses = token_losses(hidden.flatten(0, 1), self.head.weight, windows[:, 1:].flatten())
-        return losses.view(len(windows), -1)
+        return self._losses(hidden, windows[:, 1:])
 
     def encode(self, ids: Tensor) -> tuple[Tensor, list[Routing]]:
         """The last hidden states, and each MoE's routing. Logits are `head(hidden)`."""
@@ -98,3 +97,12 @@ class LanguageModel(nn.Module):
             x, routing = block(x, ids)
             routings += [] if routing is None else [routing]
         return self.norm(x), routings
+
+    def _losses(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """In float32. The logits are by far the largest tensor, so a CPU takes as many as fit its cache."""
+        rows = targets.numel() if hidden.is_cuda else max(256, _CACHED_LOGITS // self.head.out_features)
+        chunks = zip(hidden.flatten(0, 1).split(rows), targets.flatten().split(rows), strict=True)
+        losses = [
+            nn.functional.cross_entropy(self.head(x).float(), ids, reduction="none") for x, ids in chunks
+        ]
+        return torch.cat(losses).view(targets.shape)
