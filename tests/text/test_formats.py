@@ -74,6 +74,10 @@ def test_plain_text_may_be_compressed(read):
     assert read("a.txt.gz", gzip.compress(b"one\r\ntwo")) == [Document("one\ntwo\n")]
 
 
+def test_a_lone_column_needs_no_quotes_around_its_commas(read):
+    assert read("a.csv", 'text\none, "two"\n"a;b"\n') == [Document('one, "two"\n'), Document("a;b\n")]
+
+
 def test_a_long_csv_field_is_read_and_the_processs_limit_stays(read):
     limit = csv.field_size_limit()
     assert read("a.csv", "body\n" + "x" * 2 * limit, "body") == [Document("x" * 2 * limit + "\n")]

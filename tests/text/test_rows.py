@@ -11,7 +11,7 @@ CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 TOOLS = [{"type": "function", "function": {"name": "add"}}]
 SHAPES = {
     "messages": {"messages": CHAT},
-    "capitalised roles": {"messages": [{**turn, "role": turn["role"].title()} for turn in CHAT]},
+    "capitalised roles": {"messages": [{**turn, "role": turn["role"].title() + ":"} for turn in CHAT]},
     "messages in a string": {"messages": json.dumps(CHAT)},
     "bare turns": CHAT,
     "ShareGPT": {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]},

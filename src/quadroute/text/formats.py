@@ -22,6 +22,7 @@ MAX_ROW_CHARACTERS = 1 << 26
 PASSAGE_CHARACTERS = 1 << 13
 PLAIN_SUFFIXES = (".txt", ".text", ".md", ".rst", ".py")
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+_UNIT_SEPARATOR = "\x1f"
 _ROWS_PER_BATCH = 256
 # The text of a JSON array and the objects made from it are in memory together.
 _BYTES_PER_JSON_CHARACTER = 6
@@ -177,10 +178,11 @@ def _csv_records(file: TextIO, path: Path) -> Iterator[tuple[int, list[str]]]:
     # Excel may name the separator in a line of its own.
     if first.startswith("sep="):
         start, first = start + 1, file.readline(MAX_ROW_CHARACTERS + 1)
-    separator = max("\t,;" if suffix_of(path) == ".tsv" else ",;\t", key=first.count)
+    separator = max(",;\t", key=first.count)
     reader = csv.reader(
         _lines(file, path, start, first),
-        delimiter=separator,
+        # With one column nothing separates, and a spreadsheet may leave commas out of quotes.
+        delimiter=separator if separator in first else _UNIT_SEPARATOR,
         skipinitialspace=f"{separator} " in first,
         strict=True,
     )

@@ -1,8 +1,10 @@
 """Tell what a data set's row holds, whichever file it came from: a text, or a conversation."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy
@@ -189,8 +191,10 @@ def _from_arrays(value: Any) -> Any:
     return list(map(_from_arrays, value)) if isinstance(value, list | tuple | numpy.ndarray) else value
 
 
+@lru_cache(maxsize=1024)
 def _name(key: Any) -> str:
-    return str(key).strip().lower()
+    """A key or a role, however it was typed."""
+    return unicodedata.normalize("NFKC", str(key)).strip().rstrip(".:").lower()
 
 
 def _first(names: tuple[str, ...], filled: set[str]) -> str | None:

@@ -20,6 +20,7 @@ Text = str | PathLike[str] | Iterable[Any]
 # What describes a data set, by the first word of its name, and what the `datasets` library saves beside one.
 _CARDS = {"readme", "license", "licence", "notice", "citation", "changelog"}
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_ALWAYS_DATA = (".jsonl", ".ndjson", ".parquet", ".arrow")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -105,9 +106,10 @@ def _files_to_read(folder: Path, column: str | None) -> list[Path]:
     if 2 * _bytes(tables) > _bytes(content):
         return content
     # Beside prose or code, a file such as package.json is not meant as text.
-    strays = [path for path in tables if suffix_of(path) != ".jsonl" and not _starts_with_text(path, column)]
+    doubtful = [path for path in tables if suffix_of(path) not in _ALWAYS_DATA]
+    strays = [path for path in doubtful if not _starts_with_text(path, column)]
     if strays:
-        announce(f"{folder}: leaving out {len(strays)} files with no rows of text, such as {strays[0].name}")
+        announce(f"{folder}: leaving out what has no rows of text: {', '.join(p.name for p in strays[:5])}")
     if not files:
         raise InputError(f"{folder} holds no text or data file that is known by its suffix; name the files")
     return sorted(set(files) - set(strays))
