@@ -1,6 +1,6 @@
 """Expert parallelism: Latin's equal all-to-all beside dropless top-k's, which first exchanges sizes.
 
-    torchrun --nproc-per-node 2 benchmarks/expert_parallel.py [--device cuda]
+    torchrun --nproc-per-node 2 benchmarks/expert_parallel/seats.py [--device cuda]
 
 Token ids follow Zipf's law. Each router first trains alone, so top-k is as even as its loss makes it.
 Times are medians over steps of means over ranks; a collective's includes the wait for the slowest rank.

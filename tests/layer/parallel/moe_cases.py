@@ -1,12 +1,7 @@
-"""What each rank runs for test_parallel.py. The reference is one process that is given all batches."""
+"""What each rank runs on `qr.MoE`. The reference is one process that is given all batches."""
 
-import json
 import re
-import sys
-import traceback
-from contextlib import chdir
 from copy import deepcopy
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -103,9 +98,9 @@ def fsdp(name):
     assert_trains_alike(Model(name), shard(Model(name)))
 
 
-def split_under_ddp(name, max_tokens=MAX_TOKENS, reentrant=None):
+def split_under_ddp(name, max_tokens=MAX_TOKENS, reentrant=None, copies=0, **options):
     model = Model(name, reentrant=reentrant)
-    qr.split_experts(model, max_tokens=max_tokens)
+    qr.split_experts(model, max_tokens=max_tokens, redundant=copies * dist.get_world_size(), **options)
     assert model.layers[0].experts.up.to_local().shape[0] == 8 // dist.get_world_size()
     assert_trains_alike(Model(name), model, DistributedDataParallel(model))
 
@@ -116,18 +111,18 @@ def split_under_fsdp(name):
     assert_trains_alike(Model(name), model)
 
 
-def split_and_replicated():
+def split_and_replicated(**options):
     ranks, model = dist.get_world_size(), Model("latin")
     mesh = init_device_mesh("cpu", (ranks // 2, 2), mesh_dim_names=("replicas", "experts"))
-    qr.split_experts(model, max_tokens=MAX_TOKENS, mesh=mesh["experts"])
+    qr.split_experts(model, max_tokens=MAX_TOKENS, mesh=mesh["experts"], **options)
     for layer in model.layers:
         fully_shard(layer.experts, mesh=mesh["replicas"])
     assert_trains_alike(Model("latin"), shard(model))
 
 
-def mixed_precision_and_clipping():
+def mixed_precision_and_clipping(**options):
     model, reference = Model("hash"), Model("hash")
-    experts = qr.split_experts(model, max_tokens=MAX_TOKENS)
+    experts = qr.split_experts(model, max_tokens=MAX_TOKENS, **options)
     shard(model, ignored_params=experts, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     for each in (model, reference):
         each(*batch(0, 0))[1].backward()
@@ -176,12 +171,19 @@ def long_batch_raises_everywhere(name):
     assert_trains_alike(Model(name), model, DistributedDataParallel(model))
 
 
+def second_derivatives_are_refused():
+    model = Model("top-k")
+    qr.split_experts(model)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(model(*batch(1, 0))[1], model.embedding.weight, create_graph=True)
+
+
 def documented_examples_run():
-    page = Path(__file__).parents[2] / "docs" / "distributed.md"
+    page = Path(__file__).parents[3] / "docs" / "distributed.md"
     setup, *examples = re.findall(r"```py\n(.*?)```", page.read_text(), re.DOTALL)
     for example in examples:
         names = {}
-        with patch.object(dist, "init_process_group"), chdir(sys.argv[1]):
+        with patch.object(dist, "init_process_group"):
             exec(setup + example, names)
         assert names["model"].moe.router.bias.any()
 
@@ -193,10 +195,28 @@ def bad_plans_raise_everywhere():
         qr.split_experts(Model("latin"), max_tokens=8 + dist.get_rank())
     with pytest.raises(ValueError, match="all ranks must have the same"):
         qr.split_experts(Model("latin", experts=7 if dist.get_rank() else 8))
+    model = Model("latin")
+    for options, cause in [
+        ({"redundant": 4 * dist.get_rank()}, "all ranks must have the same"),
+        ({"redundant": 5}, "try 4 or"),
+        ({"redundant": -4}, "at least 0"),
+        ({"redundant": 4.0}, "whole number"),
+        ({"redundant": 28}, "twice on one rank"),
+        ({"capacity_factor": 1.1}, "pass max_tokens"),
+        ({"capacity_factor": 0.9, "max_tokens": 8}, "at least 1"),
+        ({"capacity_factor": float("nan"), "max_tokens": 8}, "finite"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            qr.split_experts(model, **options)
+    qr.split_experts(model)
+    with pytest.raises(ValueError, match="already split"):
+        qr.split_experts(model)
+    with pytest.raises(ValueError, match="before fully_shard"):
+        qr.split_experts(shard(Model("latin")))
 
 
 def checkpoint_loads_from_meta_and_into_one_process():
-    folder, mesh = Path(sys.argv[1], "checkpoint"), init_device_mesh("cpu", (dist.get_world_size(),))
+    folder, mesh = Path("checkpoint"), init_device_mesh("cpu", (dist.get_world_size(),))
     reference = Model("latin")
     model = deepcopy(reference)
     qr.split_experts(model, max_tokens=MAX_TOKENS)
@@ -224,6 +244,11 @@ CASES = {
         for name in ("latin", "top-k")
     },
     "split_with_no_max_tokens": partial(split_under_ddp, "latin", max_tokens=None),
+    "split_with_copies": partial(split_under_ddp, "latin", copies=1),
+    "split_with_copies_of_all": partial(split_under_ddp, "simplex", copies=4),
+    "split_in_rounds": partial(split_under_ddp, "top-k", max_tokens=9, copies=1, capacity_factor=1.1),
+    "replicated_with_copies": partial(split_and_replicated, redundant=2, capacity_factor=1),
+    "mixed_precision_with_copies": partial(mixed_precision_and_clipping, redundant=4, capacity_factor=1),
     "split_and_checkpointed": partial(split_under_ddp, "latin", reentrant=False),
     "split_and_checkpointed_reentrant": partial(split_under_ddp, "latin", reentrant=True),
     **{
@@ -235,28 +260,9 @@ CASES = {
             loads_are_summed_within_a_group,
             latin_exchanges_no_sizes,
             bad_plans_raise_everywhere,
+            second_derivatives_are_refused,
             documented_examples_run,
             checkpoint_loads_from_meta_and_into_one_process,
         )
     },
 }
-
-
-def main(folder, rank, ranks):
-    """Stop at the first failure: the ranks may then be out of step."""
-    store = Path(folder, "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(minutes=10), int(ranks), int(rank))
-    outcomes = {}
-    for name, case in CASES.items():
-        try:
-            case()
-            outcomes[name] = "passed"
-        except BaseException:
-            outcomes[name] = traceback.format_exc()
-            break
-    Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
