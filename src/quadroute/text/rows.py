@@ -16,8 +16,7 @@ _TURN_LISTS = ("messages", "conversations", "conversation")
 _QUESTIONS = ("instruction", "prompt", "question", "query", "problem", "input")
 _CONTEXTS = ("input", "context")
 _ANSWERS = ("output", "completion", "response", "solution", "answer", "chosen")
-_SYSTEMS = ("system", "system_prompt")
-_KNOWN = {"text", *_TURN_LISTS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS, *_SYSTEMS, "history"}
+_KNOWN = {"text", *_TURN_LISTS, *_QUESTIONS, *_CONTEXTS, *_ANSWERS, "system", "system_prompt", "history"}
 
 _ROLES = {
     "human": "user",
@@ -42,7 +41,7 @@ class Conversation:
         lines = [("tools", _written(self.variables.get("tools")))]
         for turn in self.messages:
             said = [*map(turn.get, _REASONING), content_text(turn.get("content")), turn.get("tool_calls")]
-            lines += [(turn["role"], _written(part)) for part in said]
+            lines += [(turn["role"], _written(part)) for part in said if part]
         return "".join(f"{role}: {words}\n" for role, words in lines if words.strip())
 
 
@@ -65,8 +64,8 @@ def read_row(row: Any, column: str | None = None) -> str | Conversation:
         raise ValueError(f"a row must be a string, an object or a list of turns, not {type(row).__name__}")
     if column is None and isinstance(text := row.get("text"), str) and text and "messages" not in row:
         return text  # by far the most rows
-    # pandas holds a Parquet file's lists as arrays.
-    row = {key: _from_arrays(value) for key, value in row.items()}
+    if any(isinstance(value, numpy.ndarray) for value in row.values()):
+        row = _from_arrays(row)
     fields = {_name(key): value for key, value in row.items()}
     if column is not None:
         return _named(row, fields, column)
@@ -140,9 +139,8 @@ def _said(role: str, value: Any) -> list[Turn]:
 def _conversation(turns: list[Turn], row: Mapping[str, Any], fields: dict[str, Any]) -> str | Conversation:
     if not turns:
         return ""
-    system = _first(_SYSTEMS, {name for name, value in fields.items() if not _is_blank(value)})
-    if system and turns[0]["role"] != "system":
-        turns = _said("system", fields[system]) + turns
+    if turns[0]["role"] != "system":
+        turns = _said("system", fields.get("system") or fields.get("system_prompt")) + turns
     variables = {str(k): v for k, v in row.items() if _name(k) not in _KNOWN and not _is_blank(v)}
     # Tables hold these as JSON in a string.
     if tools := _decoded(variables.pop("tools", None), "tools"):
@@ -186,9 +184,10 @@ def _turn(given: Any) -> Turn:
 
 
 def _from_arrays(value: Any) -> Any:
+    """pandas holds the lists of a Parquet file as arrays."""
     if isinstance(value, Mapping):
         return {key: _from_arrays(item) for key, item in value.items()}
-    return list(map(_from_arrays, value)) if isinstance(value, list | tuple | numpy.ndarray) else value
+    return list(map(_from_arrays, value)) if isinstance(value, list | numpy.ndarray) else value
 
 
 @lru_cache(maxsize=1024)

@@ -62,16 +62,16 @@ def stamp(source: Source) -> list[str | int]:
     return [source.name, digest.hexdigest()]
 
 
-def _paths_or_rows(text: Text | Rows) -> list[Source]:
+def _paths_or_rows(text: Any) -> list[Source]:
     if isinstance(text, str | PathLike | Rows):
-        text = [Path(text) if isinstance(text, str) else text]
-    if isinstance(text, Mapping) or not isinstance(text, Iterable | pyarrow.Table):
-        raise InputError(f"text must be paths, strings or rows, not a {type(text).__name__}; pick one split")
+        return [text if isinstance(text, Rows) else Path(text)]
     # Iterating over a table or a data frame would give its columns.
     if isinstance(text, pyarrow.Table):
         text = table_rows(text)
     elif hasattr(text, "columns") and hasattr(text, "to_dict"):
         text = text.to_dict("records")
+    if isinstance(text, Mapping):
+        raise InputError("text must be paths, strings or rows, and not a mapping; pick one split or column")
     items = list(text) if isinstance(text, Iterator) else text
     if not any(True for _ in items):
         raise InputError("the list of text files is empty")
