@@ -30,8 +30,8 @@ from quadroute.experiments.run import measure
 from quadroute.experiments.settings import SIZES, Settings
 from quadroute.experiments.trainer import Trainer, corpus_for
 from quadroute.report.results import read_results, write_results
+from quadroute.routers.latin.router import LOGIT_SCALE
 from quadroute.routers.presets import ROUTERS
-from quadroute.routers.scoring import LOGIT_SCALE
 from quadroute.routers.topk import TopKRouter
 from quadroute.runtime.device import clock, pick_device
 

@@ -12,8 +12,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature, mangle_type
 
 from quadroute.layer import rows, rows_triton
-from quadroute.routers import scoring_triton
-from quadroute.routers.seats import seats_triton
+from quadroute.routers.seats import seat_triton
 
 
 def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):
@@ -32,8 +31,8 @@ def compile_only(kernel, *args, grid, warmup, num_warps=4, **named):
 
 def launch_seats():
     scores, candidates = torch.zeros(64, 3), torch.zeros(64, 3, dtype=torch.int32)
-    seats_triton.seat(scores, candidates, None, None, 2, 2, 8, 1100)
-    seats_triton.seat(scores, candidates, torch.arange(64), torch.tensor(9), 2, 1, 64, 1100)
+    seat_triton.seat(scores, candidates, torch.arange(64), torch.tensor(64), 2, 8, 1100)
+    seat_triton.seat(scores, candidates, torch.arange(64), torch.tensor(9), 1, 64, 1100)
 
 
 def launch_rows():
@@ -43,23 +42,7 @@ def launch_rows():
     rows_triton.activate_backward(rows_triton.activate(x, weights, slots, True), x, weights, slots, True)
 
 
-def launch_scoring():
-    x, ids, table = (
-        torch.zeros(8, 64, dtype=torch.bfloat16),
-        torch.arange(8),
-        torch.zeros(9, 3, dtype=torch.int32),
-    )
-    for top_k, keys in ((1, (ids, None, None)), (2, (None, ids, ids > 0))):
-        scored = scoring_triton.score_candidates(x, x, torch.zeros(8), table[0], table, *keys, 4, top_k, 1.0)
-        candidates, logits, _, experts, _ = scored
-        weights, probabilities, _ = scoring_triton.weigh(x, x, candidates, logits, experts)
-        scoring_triton.weigh_backward(
-            weights, probabilities, x, x, candidates, experts, weights, probabilities
-        )
-
-
 if __name__ == "__main__":
     JITFunction.run = compile_only
     launch_seats()
     launch_rows()
-    launch_scoring()

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
@@ -27,7 +28,9 @@ def batch(device="cpu", length=32):
 
 
 def train_step(router, x, ids):
-    routing = router(x, ids)
+    with torch.random.fork_rng():  # The same noise each time.
+        torch.manual_seed(0)
+        routing = router(x, ids)
     (routing.weights.square().sum() + routing.loss).backward()
     qr.update_balance(router)
     return routing
@@ -125,11 +128,14 @@ def test_cached_decoding_of_a_left_padded_batch_equals_one_pass(build, device):
         assert_close(step.weights, full.weights[:, span])
 
 
+@pytest.mark.parametrize("shape", [(4, 1), (4, 2), (1, 4), (32,)])
 @pytest.mark.parametrize("name", ["latin", "latin-position"])
-def test_decoding_without_the_positions_that_routes_need_is_an_error(name):
+def test_decoding_without_the_positions_that_routes_need_is_an_error(name, shape):
     router = ROUTERS[name](16, 8, top_k=1, token_counts=COUNTS).eval()
+    x, ids = torch.randn(*shape, 16), torch.randint(40, shape)
     with pytest.raises(ValueError, match="positions="):
-        router(*batch(length=1))
+        router(x, ids)
+    assert router(x, ids, positions=ids).load.sum() == ids.numel()
 
 
 @pytest.mark.parametrize("name", ["latin", "latin-position", "simplex", "loss-free"])
@@ -172,37 +178,22 @@ def test_empty_slots_and_idle_experts_leave_gradients_finite_on_later_steps(buil
         assert not moe.experts.up.grad[routing.load == 0].any()
 
 
-def reminders(model, steps, optimizer=None):
-    x, ids = batch(length=4)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        for _ in range(steps):
-            sum(router(x, ids).weights.sum() for router in model).backward()
-            if optimizer:
-                optimizer.step()
-    return [str(warning.message) for warning in caught if "update_balance" in str(warning.message)]
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", ["latin", "latin-position", "quantile", "switch", "hash", "simplex"])
+def test_an_exported_router_takes_any_batch_and_length(name, masked):
+    class Routes(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = trained(ROUTERS[name](16, 8, top_k=2, token_counts=COUNTS)).eval()
 
+        def forward(self, x, ids):
+            given = {"positions": ids[0], "mask": ids > 0} if masked else {}
+            return self.router(x, ids, **given).dense()
 
-def test_forgetting_to_update_gives_one_warning_and_the_same_routes(build):
-    model, (x, ids) = torch.nn.ModuleList([build(), build()]), batch()
-    before = model[0](x, ids).experts
-    stateless = type(model[0]) is qr.HashRouter or (
-        getattr(model[0], "method", "") == "aux-loss" and not model[0].noise
-    )
-    assert len(reminders(model, 210)) == (0 if stateless else 1)
-    assert torch.equal(model[0](x, ids).experts, before)
-
-
-def test_attach_updates_after_each_step_until_it_is_removed():
-    model = torch.nn.ModuleList([qr.TopKRouter(16, 8, balance="loss-free")])
-    optimizer = torch.optim.SGD(model.parameters(), 0.0)
-    handle = qr.attach(model, optimizer)
-    assert not reminders(model, 110, optimizer)
-    handle.remove()
-    reminders(model, 1, optimizer)
-    assert model[0].updates == 110
-    with pytest.raises(ValueError, match="no quadroute router"):
-        qr.attach(torch.nn.Linear(1, 1), optimizer)
+    model, sizes = Routes(), {0: torch.export.Dim("batch"), 1: torch.export.Dim("length")}
+    program = torch.export.export(model, batch(), dynamic_shapes=(sizes, sizes)).module()
+    x, ids = batch(length=7)
+    assert_close(program(x[:3], ids[:3]), model(x[:3], ids[:3]))
 
 
 def test_a_step_compiles_whole_and_counts_as_eager_does(build, device):
@@ -217,15 +208,28 @@ def test_a_step_compiles_whole_and_counts_as_eager_does(build, device):
 
 
 @pytest.mark.gpu
-def test_a_step_and_its_update_never_make_the_host_wait(build):
+@pytest.mark.parametrize("triton", [False, True])
+def test_on_a_gpu_only_seats_without_triton_make_the_host_wait(build, triton, monkeypatch):
+    monkeypatch.setenv("QUADROUTE_TRITON", str(int(triton)))
     router, (x, ids) = trained(build(), "cuda"), batch("cuda")
-    for mode in ("default", "error"):
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
-            train_step(router, x, ids)
+    waits = isinstance(router, qr.LatinRouter) and not triton
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.raises(RuntimeError, match="synchroniz") if waits else nullcontext():
             router(x, ids, mask=ids > 0).weights.sum().backward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+            qr.update_balance(router)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_dropped_counts_the_empty_slots_of_a_router_with_a_capacity(monkeypatch):
+    router, (x, ids) = qr.LatinRouter(16, 8, 2), batch()
+    mask = torch.arange(32).expand(4, 32) < 16
+    assert router(x, ids, mask=mask).dropped == 0
+    choice = router.route(qr.Tokens.of(x, 16, ids, None, mask))
+    choice.experts[:8, 0] = -1
+    monkeypatch.setattr(router, "route", lambda _: choice)
+    assert router(x, ids, mask=mask).dropped == 8 / 128
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,16 @@ def scores(router, x):
     return layer_norm(x @ router.weight.T, (EXPERTS,)) * router.log_scale.exp()
 
 
-def test_with_no_overlap_the_weights_are_sparsemax(device):
+def test_with_no_overlap_weights_and_gradients_are_the_solvers(device):
     router, x = (
         qr.SimplexRouter(DIM, EXPERTS, EXPERTS, overlap=0).to(device),
         torch.randn(50, DIM, device=device),
     )
-    b = scores(router, x)
-    means = (b.sort(descending=True).values.cumsum(1) - 1) / torch.arange(1, EXPERTS + 1, device=device)
     routing = router(x)
-    torch.testing.assert_close(routing.dense(), (b - means.amax(1, keepdim=True)).relu())
+    both = routing.dense(), qr.solve(torch.eye(EXPERTS, device=device), scores(router, x), simplex=True).x
+    torch.testing.assert_close(*both)
+    gradients = (torch.autograd.grad(each.square().sum(), router.weight) for each in both)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
     assert torch.equal(routing.experts < 0, routing.weights == 0)
 
 

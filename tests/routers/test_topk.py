@@ -65,13 +65,22 @@ def test_picks_past_the_capacity_are_dropped_latest_first(top_k, factor, device)
     assert (router.eval()(x.to(device)).experts >= 0).all()
 
 
-def test_noise_is_uniform_fresh_at_each_update_and_off_in_eval():
+def test_noise_is_uniform_and_off_in_eval():
     router, x = router_of_logits(2, noise=0.5), torch.zeros(64, 256, 2)
-    first, second = train_step(router, x), train_step(router, x)
-    gaps = first.probabilities.log().diff()
+    gaps = router(x).probabilities.log().diff()
     assert gaps.abs().max() <= 1 and gaps.var().item() == pytest.approx(2 / 12, rel=0.05)
-    assert (first.experts == second.experts).float().mean().item() == pytest.approx(0.5, abs=0.02)
     assert (router.eval()(x).weights == 0.5).all()
+
+
+def test_noise_differs_by_batch_by_layer_and_by_process(monkeypatch):
+    (router, other), x = (router_of_logits(2, noise=0.5) for _ in range(2)), torch.zeros(64, 256, 2)
+    torch.manual_seed(0)
+    first, next_batch, next_layer = router(x), router(x), other(x)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 1)
+    torch.manual_seed(0)
+    for routing in (next_batch, next_layer, router(x)):
+        assert (first.experts == routing.experts).float().mean().item() == pytest.approx(0.5, abs=0.02)
 
 
 def test_loss_free_bias_takes_a_fixed_step_against_the_load():
@@ -87,6 +96,23 @@ def test_a_bias_evens_a_skewed_batch(balance, steps, top_k):
     x = torch.randn(1024, 16) + torch.linspace(-1, 1, 16)
     violations = [max_violation(train_step(router, x)) for _ in range(steps)]
     assert violations[0] > 1 and violations[-1] < 0.1
+
+
+@pytest.mark.parametrize("factor", [0.5, 1.1])
+@pytest.mark.parametrize("balance", ["loss-free", "quantile"])
+def test_dropping_picks_does_not_change_the_bias(balance, factor):
+    x = torch.randn(512, 16) + torch.linspace(-2, 2, 16)
+    free, capped = (router_of_logits(16, 4, balance=balance, capacity_factor=each) for each in (None, factor))
+    for _ in range(5):
+        train_step(free, x), train_step(capped, x)
+    assert free.bias.any() and torch.equal(capped.bias, free.bias)
+
+
+def test_a_micro_batch_of_padding_does_not_change_the_quantile_bias():
+    x, (plain, padded) = torch.randn(64, 4), (router_of_logits(4, balance="quantile") for _ in range(2))
+    padded(x, mask=torch.zeros(64, dtype=torch.bool)).weights.sum().backward()
+    train_step(plain, x), train_step(padded, x)
+    assert plain.bias.any() and torch.equal(padded.bias, plain.bias)
 
 
 def test_an_overflowed_batch_leaves_the_quantile_bias_alone():

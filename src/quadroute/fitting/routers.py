@@ -22,7 +22,7 @@ class FittedRouter(Router):
     def __init__(self, base: Router, top_k: int) -> None:
         super().__init__(base.dim, base.num_experts, top_k=top_k)
         self.base, self.training = base, base.training
-        self._move_tally(base._tally.device)
+        self.to(base.options_record.device)
 
     @property
     def uses_positions(self) -> bool:  # type: ignore[override]
@@ -135,7 +135,9 @@ def _seated(
     wishes = spread(weights, experts, base.num_experts)
     ranks = (wishes > 0) * base.prior + preferences.detach() * _LEAST_PREFERENCE + wishes.detach()
     scores, candidates = ranks.float().topk(base.candidates)
-    experts, _, capacity = base.take_seats(scores, candidates.int(), tokens)
+    assert base.seats is not None
+    seating = base.seats(scores, candidates, tokens)
+    experts, capacity = seating.experts, seating.capacity
     granted = wishes.gather(1, experts.clamp_min(0))
     owed = (weights.sum(1, keepdim=True) - granted.sum(1, keepdim=True)).clamp_min(0)
     return experts, granted + owed * shares((granted == 0).float()), capacity

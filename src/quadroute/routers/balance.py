@@ -1,11 +1,16 @@
 """Update the routers' load state, once per optimiser step, and keep it the same on all ranks."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from quadroute.routers.base import Router
+from quadroute.routers.tally import Tally
+
+_IDLE_UPDATES_BEFORE_WARNING = 100
 
 
 @torch.no_grad()
@@ -13,17 +18,21 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
     """Move every router's state toward even loads, from the batches trained on since the last call.
 
     In a distributed job every rank of `group` (by default, all) must call this: it makes one all-reduce.
-    The first call also runs `sync_routers`.
+    The first call also runs `sync_routers`. A router whose parameters are all frozen keeps its state,
+    since an adapter that is saved alone would lose the change.
     """
     routers = _routers(model)
-    counts = [router.take_counts() for router in routers]
+    tallies = [module for module in model.modules() if isinstance(module, Tally)]
     if routers and _has_peers(group):
-        if any(router._unbalanced_calls >= 0 for router in routers):
+        if not all(tally.synced for tally in tallies):
             sync_routers(model, group)
-        counts = _summed(counts, group)
-    for router, (load, signal) in zip(routers, counts, strict=True):
-        router.balance(load, signal)
-        router._unbalanced_calls = -1
+        _sum_over_ranks(tallies, group)
+    _warn_if_idle(routers)
+    for router in routers:
+        if not router.is_frozen:
+            router.balance(*router.take_counts())
+    for tally in tallies:
+        tally.take()
 
 
 def attach(
@@ -32,6 +41,9 @@ def attach(
     """Call `update_balance` after every step of `optimizer`, until the returned handle is removed."""
     if not _routers(model):
         raise ValueError(f"this {type(model).__name__} holds no quadroute router")
+    # A wrapper, such as accelerate's, has no hooks, and steps the optimiser within only when it is due.
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
     return optimizer.register_step_post_hook(lambda *_: update_balance(model, group))
 
 
@@ -41,10 +53,26 @@ def sync_routers(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> 
 
     FSDP leaves buffers alone, so ranks with their own seeds or token counts would each keep their own tables.
     """
+    states = {}
     for router in _routers(model) if _has_peers(group) else ():
-        saved = router.state_dict().keys()
-        state = {name: _first(buffer, group) for name, buffer in router.named_buffers() if name in saved}
+        buffers, saved = dict(router.named_buffers()), router.state_dict()
+        states[router] = {name: _first(value, group) for name, value in saved.items() if name in buffers}
+    for router, state in states.items():
         router.load_state_dict(state, strict=False)
+
+
+def _warn_if_idle(routers: list[Router]) -> None:
+    """One idle router is no fault: an adapter keeps an unused copy of each."""
+    waiting = [router for router in routers if router.needs_updates]
+    learns = any(router.load_tally.batches and not router.is_frozen for router in waiting)
+    for router in waiting:
+        router.load_tally.idle_updates = 0 if learns else router.load_tally.idle_updates + 1
+    if waiting and waiting[0].load_tally.idle_updates == _IDLE_UPDATES_BEFORE_WARNING:
+        warnings.warn(
+            "update_balance is moving no router; it needs model.train(), a backward pass through the "
+            "routing's weights, and routers whose parameters are not frozen",
+            stacklevel=1,
+        )
 
 
 def _routers(model: nn.Module) -> list[Router]:
@@ -55,11 +83,12 @@ def _has_peers(group: "dist.ProcessGroup | None") -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size(group) > 1
 
 
-def _summed(counts: list[Tensor], group: "dist.ProcessGroup | None") -> list[Tensor]:
-    total = torch.cat([own.to(counts[0].device) for own in counts], dim=1)
+def _sum_over_ranks(tallies: list[Tally], group: "dist.ProcessGroup | None") -> None:
+    total = torch.cat([tally.sums.flatten().to(tallies[0].sums.device) for tally in tallies])
     dist.all_reduce(total, group=group)
-    parts = total.split([own.shape[1] for own in counts], dim=1)
-    return [part.to(own.device) for part, own in zip(parts, counts, strict=True)]
+    for tally, part in zip(tallies, total.split([tally.sums.numel() for tally in tallies]), strict=True):
+        tally.sums.copy_(part.view_as(tally.sums))
+        tally.synced = True
 
 
 def _first(tensor: Tensor, group: "dist.ProcessGroup | None") -> Tensor:

@@ -1,38 +1,26 @@
-"""The base of every router: it handles shapes, padding and load counts, so a subclass only chooses."""
+"""The base of every router: it handles shapes, padding, counting and saving, so a subclass only chooses."""
 
 import warnings
 from collections.abc import Callable
 from operator import index
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from quadroute._compat import ConversionHook
 from quadroute.routers.routing import Choice, Routing, count_load
+from quadroute.routers.state import RECORD_LENGTH, check_record, write_record
+from quadroute.routers.tally import Tally
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_range
 from quadroute.runtime.limits import MAX_EXPERTS
 
-_CALLS_BEFORE_WARNING = 100
+# A row of this many tokens or fewer is more likely a decoding step than a whole text.
+_DECODING_LENGTH = 4
 
 
-class _Count(torch.autograd.Function):
-    """Hand a batch's counts to the tally as its gradient.
-
-    The backward pass runs once under every kind of checkpointing, and never for validation batches.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, tally: Tensor, load: Tensor, signal: Tensor | None) -> Tensor:
-        ctx.save_for_backward(load, load if signal is None else signal)
-        return weights.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, torch.stack([counts.double() for counts in ctx.saved_tensors]), None, None
-
-
-class Router(nn.Module):
+class Router(ConversionHook, nn.Module):
     """Subclass this and write `route`. Write `balance` too if routing depends on past loads.
 
     A subclass's floating-point buffers keep their precision when the model is cast.
@@ -40,6 +28,7 @@ class Router(nn.Module):
 
     #: Set this if routes can depend on `tokens.positions`, so that decoding without them is an error.
     uses_positions: bool = False
+    options_record: Tensor
 
     def __init__(self, dim: int, num_experts: int, *, top_k: int = 1) -> None:
         super().__init__()
@@ -49,10 +38,12 @@ class Router(nn.Module):
         self.dim, self.num_experts, self.top_k = dim, num_experts, top_k
         #: Whether forgetting `update_balance` gives a warning.
         self.needs_updates = type(self).balance is not Router.balance
-        self._unbalanced_calls = 0  # or -1 after the first update
-        # Not a buffer, which DDP would overwrite with rank 0's.
-        self._tally = _tally(torch.zeros(2, num_experts, dtype=torch.float64))
-        self.register_load_state_dict_post_hook(_follow_state)
+        self.load_tally = Tally(2, num_experts, on_batch=self._remind)
+        self._batches_before_warning = 100
+        # It stays blank, and keeps the place of the record that `state_dict` writes.
+        self.register_buffer("options_record", torch.zeros(RECORD_LENGTH, 1, dtype=torch.float32))
+        self.register_state_dict_post_hook(_add_record)
+        self.register_load_state_dict_pre_hook(_check_state)
 
     def route(self, tokens: Tokens) -> Choice:
         """Choose experts and weights. This must not change any state."""
@@ -61,17 +52,29 @@ class Router(nn.Module):
     def balance(self, load: Tensor, signal: Tensor) -> None:
         """Update the state from sums over all ranks since the last update. Both are (E,), and may be zero."""
 
+    def recorded_options(self) -> dict[str, Any]:
+        """The options that a state's routes depend on. They are saved with it, and must match on loading."""
+        return {"num_experts": self.num_experts, "top_k": self.top_k}
+
     def reset_parameters(self) -> None:
         """Fill all parameters and buffers afresh, as is needed after building on the meta device."""
-        self.take_counts()
+        self.options_record.zero_()
         for module in self.modules():
-            if module is not self and hasattr(module, "reset_parameters"):
+            if isinstance(module, Tally):
+                module.take()
+            elif module is not self and hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
     @property
     def flops_per_token(self) -> int:
         """The arithmetic of scoring one token."""
         return 2 * sum(parameter.numel() for parameter in self.parameters())
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it has parameters and none of them learns, so that `update_balance` leaves it alone."""
+        learns = [parameter.requires_grad for parameter in self.parameters()]
+        return bool(learns) and not any(learns)
 
     def forward(
         self,
@@ -82,43 +85,49 @@ class Router(nn.Module):
     ) -> Routing:
         """Route x of (batch, seq, dim) or (tokens, dim). `mask` is True on real tokens."""
         tokens = Tokens.of(x, self.dim, token_ids, positions, mask)
-        if self.uses_positions and not self.training and positions is None and tokens.length == 1:
-            raise ValueError(
-                "this router's routes depend on position; pass positions= when decoding one token"
-            )
+        if not self.training and positions is None and self.uses_positions:
+            _refuse_decoding_step(x)
         choice = self.route(tokens)
         experts, weights, load = self._tidy(choice, tokens)
-        if self.training and torch.is_grad_enabled():
-            # FSDP and accelerate move a model's tensors without telling its modules.
-            if self._tally.device != weights.device:
-                self._move_tally(weights.device)
-            weights = _Count.apply(weights, self._tally, load, choice.signal)
-            self._remind()
-        shape, zero = (*x.shape[:-1], self.top_k), weights.new_zeros(())
+        if self.training:
+            signal = load if choice.signal is None else choice.signal.detach()
+            counts = [part.to(self.load_tally.sums.dtype) for part in (load, signal)]
+            weights = self.load_tally(weights, torch.stack(counts))
+        dropped, zero = choice.dropped, weights.new_zeros(())
+        if dropped is None and choice.capacity is not None:
+            dropped = tokens.mean((experts < 0).float()).mean()
         return Routing(
-            experts=experts.view(shape),
-            weights=weights.view(shape),
+            experts=experts.view(*x.shape[:-1], self.top_k),
+            weights=weights.view(*x.shape[:-1], self.top_k),
             load=load,
             loss=zero.clone() if choice.loss is None else choice.loss,
             capacity=choice.capacity,
             forced=zero if choice.forced is None else choice.forced,
-            dropped=zero if choice.dropped is None else choice.dropped,
+            dropped=zero if dropped is None else dropped,
             probabilities=choice.probabilities,
             candidates=choice.candidates,
         )
 
     def take_counts(self) -> Tensor:
         """This rank's (2, E) sums of load and signal since the last call."""
-        assert self._tally.grad is not None
-        counts = self._tally.grad.clone()
-        self._tally.grad.zero_()
-        return counts
+        # A step may rightly accumulate many batches.
+        self._batches_before_warning = max(self._batches_before_warning, 4 * self.load_tally.batches)
+        return self.load_tally.take()
+
+    def around_conversion(self, convert: Callable[[Any], Any], convert_module: Callable[[], object]) -> None:
+        before = dict(self.named_buffers())
+        convert_module()
+        for path, new in dict(self.named_buffers()).items():
+            # bfloat16 cannot hold a bias step of 0.001.
+            if path in before and new.dtype != before[path].dtype:
+                owner, _, name = path.rpartition(".")
+                setattr(self.get_submodule(owner), name, before[path].to(new.device))
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, num_experts={self.num_experts}, top_k={self.top_k}"
 
     def _tidy(self, choice: Choice, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
-        expected = (len(tokens.x), self.top_k)
+        expected = (tokens.x.shape[0], self.top_k)
         if choice.experts.shape != expected or choice.weights.shape != expected:
             raise ValueError(
                 f"{type(self).__name__}.route must give experts and weights of shape {expected}, "
@@ -131,10 +140,8 @@ class Router(nn.Module):
         return experts, weights.where(experts >= 0, 0).contiguous(), count_load(experts, self.num_experts)
 
     def _remind(self) -> None:
-        if torch.compiler.is_compiling() or not self.needs_updates or self._unbalanced_calls < 0:
-            return
-        self._unbalanced_calls += 1
-        if self._unbalanced_calls == _CALLS_BEFORE_WARNING:
+        is_due = self.load_tally.batches == self._batches_before_warning
+        if is_due and self.needs_updates and not self.is_frozen:
             warnings.warn(
                 "quadroute routers are training without balance updates; call "
                 "quadroute.update_balance(model) after each optimiser step, or "
@@ -143,45 +150,34 @@ class Router(nn.Module):
                 stacklevel=1,
             )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = [
-            (module, *named) for module in self.modules() for named in module.named_buffers(recurse=False)
-        ]
-        super()._apply(fn, recurse)
-        for module, name, old in before:
-            new = module.get_buffer(name)
-            # bfloat16 cannot hold a bias step of 0.001.
-            if new.dtype != old.dtype:
-                setattr(module, name, old.to(new.device))
-        self._move_tally(fn(self._tally.detach()).device)
-        return self
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # With assign=True, a checkpoint that was cast whole would otherwise decide the buffers' precision.
-        for name, buffer in self.named_buffers(prefix.removesuffix("."), recurse=False):
-            if name in state:
-                state[name] = state[name].to(buffer.dtype)
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def _move_tally(self, device: torch.device) -> None:
-        counts = self._tally.grad
-        if counts is None or counts.is_meta:
-            self._tally = _tally(torch.zeros_like(self._tally, device=device))
-        elif counts.device != device:
-            self._tally = _tally(counts.to(device))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._move_tally(self._tally.device)
+def _refuse_decoding_step(x: Tensor) -> None:
+    # Comparing a length that `torch.export` left free would restrict it.
+    if x.ndim == 2 or (isinstance(x.shape[1], int) and 0 < x.shape[1] <= _DECODING_LENGTH):
+        raise ValueError(
+            f"this router's routes depend on position, and x of shape {tuple(x.shape)} may be a decoding "
+            "step; pass positions=, the number of real tokens before each one in its text"
+        )
 
 
-def _follow_state(router: Router, _: object) -> None:
-    """With assign=True, loading is what takes a router off the meta device."""
-    for tensor in (*router.parameters(), *router.buffers())[-1:]:
-        router._move_tally(tensor.device)
+def _add_record(router: Router, state: dict[str, Any], prefix: str, _: object) -> None:
+    record = write_record(router.recorded_options())
+    state[prefix + "options_record"] = record.to(router.options_record.device)
 
 
-def _tally(counts: Tensor) -> Tensor:
-    tally = torch.zeros_like(counts, requires_grad=True)
-    tally.grad = counts
-    return tally
+def _check_state(router: Router, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """A state with no record, as the first release wrote, is loaded on trust."""
+    name = prefix + "options_record"
+    if name in state and state[name].any():
+        check_record(name, state[name], router.recorded_options())
+    saved = [value for value in state.values() if isinstance(value, Tensor)]
+    device = (saved[0] if saved else router.options_record).device
+    state[name] = torch.zeros_like(router.options_record, device=device)
+    # With assign=True, a checkpoint that was cast whole would otherwise decide the buffers' precision.
+    for name, buffer in router.named_buffers(prefix.removesuffix(".")):
+        if name in state and state[name].is_floating_point():
+            state[name] = state[name].to(buffer.dtype)
+    # With assign=True, loading is also what takes a router off the meta device.
+    for module in router.modules():
+        if isinstance(module, Tally) and module.sums.is_meta:
+            module.move_to(device)

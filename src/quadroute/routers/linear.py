@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from quadroute.routers.balancers import nudge
 from quadroute.routers.base import Router
 
 
@@ -28,5 +29,4 @@ class LinearRouter(Router):
 
     def nudge_bias(self, load: Tensor, rate: float) -> None:
         """The loss-free correction: a fixed step against each expert's excess load."""
-        step = (load.mean() - load).sign()
-        self.bias += rate * (step - step.mean())
+        nudge(self.bias, load, rate)

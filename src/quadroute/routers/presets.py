@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from quadroute.routers.base import Router
 from quadroute.routers.hash import HashRouter
@@ -12,33 +12,18 @@ from quadroute.routers.topk import TopKRouter
 from quadroute.runtime.errors import InputError
 
 
-class RouterFactory(Protocol):
-    def __call__(
-        self, dim: int, num_experts: int, *, top_k: int, token_counts: Any, seed: int, **options: Any
-    ) -> Router: ...
-
-
-def _preset(router: type[Router], *uses: str, **defaults: Any) -> RouterFactory:
+def _preset(router: type[Router], *uses: str, **defaults: Any) -> Callable[..., Router]:
     """A factory that passes on only those of `token_counts` and `seed` that `uses` names."""
 
-    def build(
-        dim: int,
-        num_experts: int,
-        *,
-        top_k: int,
-        token_counts: Any = None,
-        seed: int | None = None,
-        **options: Any,
-    ) -> Router:
-        offered = {"token_counts": token_counts, "seed": seed}
-        return router(
-            dim, num_experts, top_k=top_k, **{name: offered[name] for name in uses}, **defaults | options
-        )
+    def build(dim: int, num_experts: int, *, top_k: int, **options: Any) -> Router:
+        for unused in {"token_counts", "seed"}.difference(uses):
+            options.pop(unused, None)
+        return router(dim, num_experts, top_k=top_k, **defaults | options)
 
     return build
 
 
-ROUTERS: dict[str, RouterFactory] = {
+ROUTERS: dict[str, Callable[..., Router]] = {
     "latin": _preset(LatinRouter, "token_counts", "seed"),
     "latin-position": _preset(LatinRouter, "seed", key="position"),
     "switch": _preset(TopKRouter, noise=0.01, capacity_factor=1.25),

@@ -18,7 +18,7 @@ class Choice:
     candidates: Tensor | None = None
     signal: Tensor | None = None  # (E,), summed over batches and ranks for `Router.balance`
     forced: Tensor | None = None
-    dropped: Tensor | None = None
+    dropped: Tensor | None = None  # with a `capacity`, real tokens' empty slots are counted for you
     load: Tensor | None = None  # giving it promises that padding has -1 and empty slots have weight 0
 
 
@@ -38,7 +38,7 @@ class Routing:
 
     def dense(self) -> Tensor:
         """(tokens, E) weights."""
-        return spread(self.weights.flatten(0, -2), self.experts.flatten(0, -2), len(self.load))
+        return spread(self.weights.flatten(0, -2), self.experts.flatten(0, -2), self.load.shape[0])
 
     def preferences(self) -> Tensor:
         """(tokens, E) probabilities before any pick, zero on padding and outside a token's candidates."""
@@ -46,12 +46,12 @@ class Routing:
             return self.dense()
         routed = (self.experts.flatten(0, -2) >= 0).any(-1, keepdim=True)
         values = self.probabilities.where(routed, 0)
-        return values if self.candidates is None else spread(values, self.candidates, len(self.load))
+        return values if self.candidates is None else spread(values, self.candidates, self.load.shape[0])
 
 
 def spread(values: Tensor, experts: Tensor, num_experts: int) -> Tensor:
     """(T, E): each token's `values` in the columns of its `experts`. An empty slot must hold zero."""
-    return values.new_zeros(len(values), num_experts).scatter_add(1, experts.long().clamp(min=0), values)
+    return values.new_zeros(values.shape[0], num_experts).scatter_add(1, experts.long().clamp(min=0), values)
 
 
 def count_load(experts: Tensor, num_experts: int) -> Tensor:

@@ -55,17 +55,20 @@ class SimplexRouter(LinearRouter):
         super().reset_parameters()
         self.log_scale.zero_()
 
+    def recorded_options(self) -> dict[str, Any]:
+        return super().recorded_options() | {"overlap": self.overlap, "prior": self.prior}
+
     def route(self, tokens: Tokens) -> Choice:
         with torch.autocast(tokens.x.device.type, enabled=False):
             scores = layer_norm(
                 self.logits(tokens.x), (self.num_experts,), torch.ones_like(self.bias), self.bias
             )
             if tokens.given_ids is not None:
-                cell = self.table(tokens.ids).long()
+                cell = self.table(tokens.ids)
                 scores.scatter_add_(1, cell, torch.full_like(cell, self.prior, dtype=scores.dtype))
             best, experts = scores.topk(self.top_k)
             b = (best - best[:, :1].detach()) * self.log_scale.exp()
-            weights = solve(self._hessian(experts), b, simplex=True, check=False).x
+            weights = self._solve(experts, b) if self.overlap else _sparsemax(b)
             if self.top_k == 1:
                 # The only weight is always 1, so it borrows the gradient of its log-probability.
                 chosen = scores.log_softmax(-1).gather(1, experts)
@@ -83,11 +86,17 @@ class SimplexRouter(LinearRouter):
         self.log_scale.add_(_SCALE_RATE * excess).clamp_(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT)
         self.nudge_bias(load, self.bias_rate)
 
-    def _hessian(self, experts: Tensor) -> Tensor:
-        identity = torch.eye(self.top_k, dtype=torch.float32, device=experts.device)
-        if not self.overlap:
-            return identity
+    def _solve(self, experts: Tensor, b: Tensor) -> Tensor:
         rows = normalize(self.weight.detach().float(), dim=1)
         cosines = rows @ rows.T
         cosines = (cosines + cosines.T) / 2
-        return identity.lerp(cosines[experts[:, :, None], experts[:, None]], self.overlap)
+        identity = torch.eye(self.top_k, dtype=torch.float32, device=experts.device)
+        A = identity.lerp(cosines[experts[:, :, None], experts[:, None]], self.overlap)
+        return solve(A, b, simplex=True, check=False).x
+
+
+def _sparsemax(descending: Tensor) -> Tensor:
+    """The minimum where A is the identity: each score's excess over the level at which those sum to one."""
+    sizes = torch.arange(1, descending.shape[1] + 1, device=descending.device)
+    level = ((descending.cumsum(1) - 1) / sizes).max(1, keepdim=True).values
+    return (descending - level).relu()

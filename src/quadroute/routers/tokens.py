@@ -60,18 +60,22 @@ class Tokens:
     @property
     def count(self) -> Tensor:
         """The number of real tokens, on the device."""
-        return self.x.new_full((), len(self.x), dtype=torch.int64) if self.mask is None else self.mask.sum()
+        if self.mask is None:
+            return self.x.new_full((), self.x.shape[0], dtype=torch.int64)
+        return self.mask.sum()
 
     @property
     def order(self) -> Tensor:
         """(T,) the real tokens by rank and then by row, then the padding. Serving in this order is causal."""
-        ranks = self.ranks if self.mask is None else self.ranks.where(self.mask, self.length)
-        return ranks.argsort(stable=True)
+        if self.mask is None:
+            numbers = torch.arange(self.x.shape[0], device=self.x.device)
+            return numbers.view(self.rows, self.length).T.flatten()
+        return self.ranks.where(self.mask, self.length).argsort(stable=True)
 
     def mean(self, values: Tensor) -> Tensor:
         """The mean of (T, ...) values over the real tokens, or zero if there are none."""
         if self.mask is None:
-            return values.sum(0) / max(len(values), 1)
+            return values.sum(0) / max(values.shape[0], 1)
         return values.where(self.mask.view(-1, *[1] * (values.ndim - 1)), 0).sum(0) / self.count.clamp(min=1)
 
     def without_padding(self, experts: Tensor) -> Tensor:
@@ -88,7 +92,8 @@ def _per_token(
     if not isinstance(values, Tensor):
         raise ValueError(f"{name} must be a tensor, got {type(values).__name__}")
     shape = x.shape[:-1]
-    if shared and x.ndim == 3 and values.shape in (shape[1:], (1, shape[1])):
+    is_one_row = values.ndim == 1 or (values.ndim == 2 and values.shape[0] == 1)
+    if shared and x.ndim == 3 and is_one_row and values.shape[-1] == shape[1]:
         values = values.expand(shape)
     if values.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, to match x, got {tuple(values.shape)}")

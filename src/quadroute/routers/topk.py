@@ -3,17 +3,17 @@
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from quadroute.routers.balancers import BALANCERS
 from quadroute.routers.hashing import LOW_BITS, scramble
 from quadroute.routers.linear import LinearRouter
-from quadroute.routers.routing import Choice, count_load
-from quadroute.routers.seats.seats import PER_MILLE, per_mille
+from quadroute.routers.routing import Choice
+from quadroute.routers.seats.layout import even_share, per_mille
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
-
-_RATES = {"aux-loss": 0.01, "loss-free": 0.001, "quantile": 1.0, "none": 0.0}
 
 
 class TopKRouter(LinearRouter):
@@ -24,8 +24,6 @@ class TopKRouter(LinearRouter):
     `noise` is the half-width of uniform noise on the logits, and with a `capacity_factor` the picks past
     an expert's capacity are dropped; both apply in training only. Weights are renormalised if `top_k` > 1.
     """
-
-    updates: Tensor
 
     def __init__(
         self,
@@ -42,23 +40,19 @@ class TopKRouter(LinearRouter):
     ) -> None:
         super().__init__(dim, num_experts, top_k=top_k)
         check_choice("score", score, ("softmax", "sigmoid"))
-        check_choice("balance", balance, _RATES)
-        self.score, self.method, self.rate = score, balance, _RATES[balance] if rate is None else rate
-        self.z_loss, self.noise, self.capacity_factor = z_loss, noise, capacity_factor
-        for name in ("rate", "z_loss", "noise"):
-            check_range(name, getattr(self, name), 0)
-        if balance == "quantile":
-            check_range("rate, for quantile balancing,", self.rate, 0, 1)
+        check_choice("balance", balance, BALANCERS)
+        check_range("z_loss", z_loss, 0)
+        check_range("noise", noise, 0)
         if capacity_factor is not None:
             check_range("capacity_factor", capacity_factor, 0.001, 1e6)
-        self.biased = balance in ("loss-free", "quantile")
-        self.needs_updates = self.biased or noise > 0
-        self.register_buffer("updates", torch.empty((), dtype=torch.int64))
+        self.score, self.z_loss, self.noise, self.capacity_factor = score, z_loss, noise, capacity_factor
+        self.balancer = BALANCERS[balance]() if rate is None else BALANCERS[balance](rate)
+        self.needs_updates = self.balancer.moves_bias
+        self.register_load_state_dict_pre_hook(_upgrade_state)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        self.updates.zero_()
+    def recorded_options(self) -> dict[str, Any]:
+        return super().recorded_options() | {"score": self.score, "balance": self.balancer.name}
 
     def route(self, tokens: Tokens) -> Choice:
         logits = self.logits(tokens.x)
@@ -67,69 +61,42 @@ class TopKRouter(LinearRouter):
         logs = logits if self.score == "softmax" else logsigmoid(logits)
         probabilities = logs.softmax(-1)
         scores = probabilities if self.score == "softmax" else logs.exp()
-        experts = (scores + self.bias if self.biased else logs).detach().topk(self.top_k).indices
+        experts = (scores + self.bias if self.balancer.moves_bias else logs).detach().topk(self.top_k).indices
         # Renormalising a single weight would leave the router with no gradient.
         weights = scores.gather(1, experts) if self.top_k == 1 else logs.gather(1, experts).softmax(-1)
-        experts = tokens.without_padding(experts)
-        loss = self._loss(logits, probabilities, experts, tokens)
-        signal = (
-            self._even_bias(scores.detach(), tokens) if self.training and self.method == "quantile" else None
-        )
-        if not self.training or self.capacity_factor is None:
-            return Choice(experts, weights, loss, probabilities=probabilities, signal=signal)
-        seated = self._within_capacity(experts, tokens)
-        dropped = tokens.mean((seated < 0).float().mean(-1))
-        capacity = min(len(experts), self._capacity(len(experts)))
-        return Choice(seated, weights, loss, capacity, probabilities, signal=signal, dropped=dropped)
 
-    def balance(self, load: Tensor, signal: Tensor) -> None:
-        seen = load.sum() > 0
-        self.updates += seen
-        if self.method == "loss-free":
-            self.nudge_bias(load, self.rate)
-        if self.method == "quantile":
-            target = signal * self.top_k / load.sum().clamp(min=1)
-            step = target - target.mean() - self.bias
-            # One overflowed batch, which a gradient scaler skips, must not spoil the bias for good.
-            self.bias += self.rate * step.where(seen & step.isfinite(), 0)
-
-    def _uniform(self, tokens: Tokens) -> Tensor:
-        """Noise from the update, row, rank and expert, so that padding and recomputation cannot move it."""
-        rows = torch.arange(tokens.rows, device=tokens.x.device)[:, None].expand(-1, tokens.length).flatten()
-        token = scramble(scramble(scramble(self.updates) + rows) + tokens.ranks)
-        return (
-            scramble(token[:, None] + torch.arange(self.num_experts, device=token.device)) * (2 / LOW_BITS)
-            - 1
-        )
-
-    def _loss(self, logits: Tensor, probabilities: Tensor, experts: Tensor, tokens: Tokens) -> Tensor:
-        loss = logits.new_zeros(())
-        if self.method == "aux-loss":
-            load = count_load(experts, self.num_experts)
-            shares = load / load.sum().clamp(min=1)
-            loss = self.rate * self.num_experts * (shares * tokens.mean(probabilities)).sum()
+        loss = self.balancer.loss(probabilities, experts, tokens)
         if self.z_loss:
             loss = loss + self.z_loss * tokens.mean(logits.logsumexp(-1).square())
-        return loss
+        signal = self.balancer.signal(scores.detach(), self.bias, experts, tokens) if self.training else None
+        capacity = None
+        if self.training and self.capacity_factor is not None:
+            experts, capacity = self._drop_past_capacity(experts, tokens, per_mille(self.capacity_factor))
+        return Choice(experts, weights, loss, capacity=capacity, probabilities=probabilities, signal=signal)
 
-    def _even_bias(self, scores: Tensor, tokens: Tokens) -> Tensor:
-        """The bias at which each expert would have had its share, times the token count for averaging."""
-        if self.top_k == self.num_experts or not len(scores):
-            return torch.zeros_like(self.bias)
-        bar = (scores + self.bias).topk(self.top_k + 1).values[:, -2:].mean(-1, keepdim=True)
-        margins = scores - bar
-        if tokens.mask is not None:
-            margins = margins.where(tokens.mask[:, None], torch.finfo(margins.dtype).min)
-        best = margins.topk(len(scores) * self.top_k // self.num_experts + 1, dim=0).values
-        share = tokens.count * self.top_k // self.num_experts
-        return -best.index_select(0, share[None])[0] * tokens.count
+    def balance(self, load: Tensor, signal: Tensor) -> None:
+        self.balancer.update(self.bias, signal)
 
-    def _capacity(self, count: Any) -> Any:
-        return -(-count * self.top_k * per_mille(self.capacity_factor or 0) // (self.num_experts * PER_MILLE))
+    def _uniform(self, tokens: Tokens) -> Tensor:
+        """One random draw, hashed with each token's place among the real ones, so padding cannot move it."""
+        device = tokens.x.device
+        # Processes often share a seed.
+        process = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        draw = scramble(torch.randint(LOW_BITS, (), device=device) + process)
+        rows = torch.arange(tokens.rows, device=device)[:, None].expand(-1, tokens.length).flatten()
+        token = scramble(scramble(draw + rows) + tokens.ranks)
+        return scramble(token[:, None] + torch.arange(self.num_experts, device=device)) * (2 / LOW_BITS) - 1
 
-    def _within_capacity(self, experts: Tensor, tokens: Tokens) -> Tensor:
-        order = tokens.order
+    def _drop_past_capacity(self, experts: Tensor, tokens: Tokens, factor: int) -> tuple[Tensor, int]:
+        """The experts, with -1 for each one's latest picks, and the capacity for the input's shape."""
+        order, count = tokens.order, experts.shape[0]
         queue, places = experts[order].flatten().sort(stable=True)
-        ahead = torch.arange(len(queue), device=queue.device) - torch.searchsorted(queue, queue)
-        kept = queue.where(ahead < self._capacity(tokens.count), -1)
-        return experts.index_copy(0, order, kept.scatter(0, places, kept).view_as(experts))
+        ahead = torch.arange(queue.shape[0], device=queue.device) - torch.searchsorted(queue, queue)
+        kept = queue.where(ahead < even_share(tokens.count, self.top_k, self.num_experts, factor), -1)
+        experts = experts.index_copy(0, order, kept.scatter(0, places, kept).view_as(experts))
+        return experts, min(count, even_share(count, self.top_k, self.num_experts, factor))
+
+
+def _upgrade_state(router: TopKRouter, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """The first release saved a count of updates, which only seeded its noise."""
+    state.pop(prefix + "updates", None)

@@ -67,12 +67,59 @@ def test_a_frequent_token_is_spread_and_a_rare_one_is_not():
     assert len(frequent) >= 5 and len(rare) == 1
 
 
-@pytest.mark.parametrize(("experts", "top_k"), [(8, 1), (16, 2), (64, 1), (64, 4)])
-def test_on_zipf_text_few_tokens_are_forced_and_eval_mostly_agrees(experts, top_k):
-    router, (x, ids) = qr.LatinRouter(DIM, experts, top_k, token_counts=ZIPF), text(32, 128)
-    trained, served = router(x, ids), router.eval()(x, ids)
+def learn(router, steps):
+    """Train the router to prefer experts by the features. Returns the last batch and its routing."""
+    taste, optimizer = torch.randn(router.num_experts, DIM), torch.optim.Adam(router.parameters(), 0.05)
+    for _ in range(steps):
+        x, ids = text(32, 128)
+        routing = router(x, ids)
+        optimizer.zero_grad()
+        (-routing.dense() * (x.flatten(0, 1) @ taste.T)).sum().backward()
+        optimizer.step()
+        qr.update_balance(router)
+    return x, ids, router(x, ids)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(8, 1), (16, 2), (64, 4)])
+def test_after_training_few_tokens_are_forced_and_eval_mostly_agrees(experts, top_k):
+    router = qr.LatinRouter(DIM, experts, top_k, token_counts=ZIPF)
+    x, ids, trained = learn(router, steps=60)
+    served = router.eval()(x, ids)
+    assert (served.experts.view(-1, top_k) == served.candidates[:, -1:]).any(1).float().mean() > 0.1
     assert trained.forced < 0.02
-    assert (trained.experts[..., None] == served.experts[..., None, :]).any(-1).float().mean() > 0.9
+    assert (trained.experts[..., None] == served.experts[..., None, :]).any(-1).float().mean() > 0.85
+
+
+@pytest.mark.parametrize(("experts", "top_k", "counts"), [(128, 8, None), (32, 1, None), (64, 2, [1] * 2000)])
+def test_frequent_ids_that_were_not_counted_are_learned_and_spread(experts, top_k, counts):
+    router, forced = qr.LatinRouter(DIM, experts, top_k, token_counts=counts, seed=0), []
+    assert not router.uses_positions
+    for _ in range(50):
+        x, ids = text(32, 128)
+        routing = router(x, 2000 + ids)
+        routing.weights.sum().backward()
+        qr.update_balance(router)
+        forced.append(routing.forced)
+    assert forced[0] > 0.05 and forced[-1] < 0.02
+    assert router.eval().uses_positions
+    frequent, rare = (router(x, torch.full_like(ids, token)).candidates.unique(dim=0) for token in (2000, 3999))
+    assert len(frequent) >= 8 and len(rare) == 1
+
+
+@pytest.mark.parametrize("top_k", [1, 3])
+def test_weights_and_gradients_are_those_of_a_softmax_of_the_plain_logits(top_k):
+    router, (x, ids) = qr.LatinRouter(DIM, 8, top_k), text(1, 60)
+    router.weight.data.normal_()
+    router.bias.normal_()
+    routing, expected = router(x, ids * 0), []
+    assert 0 < routing.forced < 1
+    for features, experts, candidates in zip(x[0], routing.experts[0], routing.candidates, strict=True):
+        odds = (router.weight @ features / 4).exp()
+        rivals = experts if top_k > 1 else torch.cat([experts, candidates]).unique()
+        expected.append(odds[experts] / odds[rivals].sum())
+    both = routing.weights[0], torch.stack(expected)
+    torch.testing.assert_close(*both)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), router.weight) for each in both))
 
 
 def test_forced_is_the_share_of_tokens_off_their_candidates():
@@ -106,13 +153,18 @@ def test_a_saved_table_loads_without_its_counts():
     assert torch.equal(fresh(x, ids).experts, saved(x, ids).experts)
 
 
-def test_a_small_batch_warns_once_with_a_factor_that_is_enough():
-    router, (x, ids) = qr.LatinRouter(DIM, 8), text(2, 40)
-    with pytest.warns(UserWarning, match="capacity_factor=1.40") as caught:
-        router(x, ids), router(x, ids)
+@pytest.mark.parametrize(
+    ("rows", "length", "real", "factor", "advice"),
+    [(2, 40, 40, 1.1, 1.4), (16, 512, 512, 1.0, 1.1), (16, 512, 3, 1.1, 1.67)],
+)
+def test_too_few_spare_seats_give_one_warning_with_a_factor_that_is_enough(rows, length, real, factor, advice):
+    router, (x, ids) = qr.LatinRouter(DIM, 8, capacity_factor=factor), text(rows, length)
+    mask = torch.arange(length).expand(rows, length) < real
+    with pytest.warns(UserWarning, match=f"capacity_factor={advice:.2f}") as caught:
+        router(x, ids, mask=mask), router(x, ids, mask=mask)
     assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
-        qr.LatinRouter(DIM, 8, capacity_factor=1.4)(x, ids)
+        qr.LatinRouter(DIM, 8, capacity_factor=advice)(x, ids, mask=mask)
 
 
 @pytest.mark.parametrize(

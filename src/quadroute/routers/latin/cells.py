@@ -1,6 +1,6 @@
-"""Cells: sets of distinct labels, in which every label, and as far as possible every pair, is equally common.
+"""Cells: sets of distinct experts, in which every expert, and every pair if possible, is equally common.
 
-Each design has shape (n - 1, n, size). Entry [j, i] is the cell of column j whose first label is i.
+Each design has shape (n - 1, n, size). Entry [j, i] is the cell of column j whose first expert is i.
 """
 
 from functools import lru_cache
@@ -12,7 +12,7 @@ from quadroute.squares import latin_squares, square_count
 
 @lru_cache(maxsize=4)
 def latin_cells(n: int, size: int) -> np.ndarray:
-    """One label from each of `size` orthogonal squares or, with too few squares, cyclic shifts of offsets."""
+    """One expert from each of `size` orthogonal squares or, with too few, cyclic shifts of offsets."""
     if size > square_count(n) or n == 1:
         return ((np.arange(n)[:, None] + _even_offsets(n, size)[:, None]) % n).astype(np.int32)
     # All the squares agree in column 0, and nowhere else.
@@ -21,7 +21,7 @@ def latin_cells(n: int, size: int) -> np.ndarray:
 
 
 def random_cells(n: int, size: int, rng: np.random.Generator) -> np.ndarray:
-    """Cells whose other labels are drawn at random: the ablation of orthogonality."""
+    """Cells whose other experts are drawn at random: the ablation of orthogonality."""
     others = np.stack([rng.random((n, n - 1)).argsort(axis=1)[:, : size - 1] for _ in range(max(n - 1, 1))])
     offsets = np.pad(others + 1, ((0, 0), (0, 0), (1, 0)))
     return ((np.arange(n)[:, None] + offsets) % n).astype(np.int32)

@@ -1,23 +1,23 @@
 """Routing among a few candidates that orthogonal Latin squares give each token, with a seat for everyone."""
 
-import warnings
-from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
 
+from quadroute.routers.latin.frequent import FrequentIds
 from quadroute.routers.latin.table import CellTable
 from quadroute.routers.linear import LinearRouter
-from quadroute.routers.routing import Choice
-from quadroute.routers.scoring import Weigh, score_candidates, weigh
-from quadroute.routers.seats.seats import MAX_CANDIDATES, per_mille, seat, seat_count
+from quadroute.routers.routing import Choice, count_load
+from quadroute.routers.seats import Seats
+from quadroute.routers.seats.layout import MAX_CANDIDATES
 from quadroute.routers.tokens import Tokens
 from quadroute.runtime.errors import check_choice, check_range
 
+# Logits are this times x @ weight.T. A router that learns more slowly than its experts trains a better model.
+LOGIT_SCALE = 0.25
 _AVERAGE_RATE = 0.1
 _LEAST_LOAD = 1e-3
-_FEW_SPARE_SEATS = 4
 _ROW_LOAD = 0.5
 
 
@@ -54,75 +54,87 @@ class LatinRouter(LinearRouter):
         check_range(f"candidates, with top_k={top_k},", size, top_k, min(num_experts, MAX_CANDIDATES))
         check_choice("key", key, ("token", "position"))
         check_choice("design", design, ("latin", "random"))
-        check_range("capacity_factor", capacity_factor, 1, 1e4)
         for name, value in (("tau", tau), ("bias_rate", bias_rate), ("prior", prior)):
             check_range(name, value, 0, 100)
-        self.candidates, self.key, self.capacity_factor = size, key, capacity_factor
-        self.tau, self.bias_rate, self.prior, self.seats = tau, bias_rate, prior, seats
-        self.needs_updates = bool(tau or bias_rate)
-        self._warned_of_seats = False
+        self.candidates, self.key, self.tau, self.bias_rate, self.prior = size, key, tau, bias_rate, prior
+        self.needs_updates = bool(tau or bias_rate) or (key == "token" and token_counts is None)
         counts = token_counts if key == "token" else None
         self.table = CellTable(
             num_experts, size, top_k=top_k, token_counts=counts, seed=seed, row_load=_ROW_LOAD, design=design
         )
+        self.frequent = FrequentIds(num_experts, top_k)
+        self.seats = Seats(num_experts, top_k, capacity_factor=capacity_factor) if seats else None
         self.register_buffer("log_load", torch.empty(num_experts, dtype=torch.float32))
+        self.register_load_state_dict_pre_hook(_upgrade_state)
+        self.register_load_state_dict_post_hook(LatinRouter._note_use_of_positions)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.log_load.zero_()
+        self._note_use_of_positions()
 
     @property
-    def uses_positions(self) -> bool:  # type: ignore[override]
-        return self.key == "position" or self.table.spreads
+    def capacity_factor(self) -> float | None:
+        return self.seats.capacity_factor if self.seats else None
 
-    @property
-    def flops_per_token(self) -> int:
-        return 2 * self.dim * self.candidates
+    def recorded_options(self) -> dict[str, Any]:
+        own = {"candidates": self.candidates, "key": self.key, "tau": self.tau, "prior": self.prior}
+        return super().recorded_options() | own
 
     def route(self, tokens: Tokens) -> Choice:
-        x, weight, mask, table = tokens.x, self.weight, tokens.mask, self.table
-        ids = tokens.ids if self.key == "token" else None
-        # Without padding, the kernel counts positions itself.
-        positions = tokens.positions if mask is not None and self.uses_positions else tokens.given_positions
-        correction = self.bias.sub(self.log_load, alpha=self.tau)
-        candidates, logits, scores, experts, wanted = score_candidates(
-            x.detach(), weight.detach(), correction, table.starts, table.cells, ids, positions, mask,
-            tokens.length, self.top_k, self.prior,
-        )  # fmt: skip
-        weigher = partial(Weigh.apply if torch.is_grad_enabled() else weigh, x, weight, candidates, logits)
-        if not (self.training and self.seats):
-            weights, probabilities, _ = weigher(experts)
-            return Choice(experts, weights, probabilities=probabilities, candidates=candidates, load=wanted)
-        experts, load, capacity = self.take_seats(scores, candidates, tokens)
-        weights, probabilities, forced = weigher(experts)
-        forced = forced / (max(x.shape[0], 1) if mask is None else tokens.count.clamp(min=1))
-        return Choice(experts, weights, None, capacity, probabilities, candidates, wanted, forced, load=load)
+        if self.key == "position":
+            candidates = self.table.row(tokens.positions)
+        else:
+            candidates = self.table(tokens.ids, tokens.positions, self.frequent.spread(tokens.ids))
+        products = self.logits(tokens.x)
+        logits = LOGIT_SCALE * products.gather(1, candidates)
+        scores = logits.detach() + (self.bias - self.tau * self.log_load)[candidates]
+        scores[:, : self.top_k] += self.prior
+        best = candidates.gather(1, scores.argsort(descending=True, stable=True)[:, : self.top_k])
+
+        seating = self.seats(scores, candidates, tokens) if self.training and self.seats else None
+        experts = seating.experts if seating else best
+        picked = LOGIT_SCALE * products.gather(1, experts.clamp(min=0))
+        if self.top_k > 1:
+            weights = picked.softmax(1)
+        else:
+            # One expert weighs its probability among the candidates, which a forced expert joins.
+            joining = [picked.where(seating.forced[:, None], -torch.inf)] if seating else []
+            weights = (picked - torch.cat([logits, *joining], 1).logsumexp(1, keepdim=True)).exp()
+
+        if self.training and self.key == "token":
+            hashed = ~self.table.is_counted(tokens.ids)
+            weights = self.frequent.count(weights, tokens, hashed)
+        return Choice(
+            experts,
+            weights,
+            capacity=seating.capacity if seating else None,
+            probabilities=logits.softmax(1),
+            candidates=candidates,
+            # Seats even out the load whatever the router wants, so the state follows the load without them.
+            signal=count_load(tokens.without_padding(best), self.num_experts) if seating else None,
+            forced=tokens.mean(seating.forced.float()) if seating else None,
+        )
 
     def balance(self, load: Tensor, signal: Tensor) -> None:
-        # Seats even out `load` whatever the router wants, so the state follows the loads without them.
         mean = signal.mean()
         average = self.log_load.exp().lerp((signal / mean).float() + _LEAST_LOAD, _AVERAGE_RATE)
         self.log_load.copy_(average.log().where(mean > 0, self.log_load))
         self.nudge_bias(signal, self.bias_rate)
+        self.frequent.update(tokens=load.sum() / self.top_k)
 
-    def take_seats(self, scores: Tensor, candidates: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor, int]:
-        """Seat tokens among any (T, C) `candidates`. Returns their experts, the loads and the capacity."""
-        count, sizes = scores.shape[0], (self.top_k, self.num_experts, per_mille(self.capacity_factor))
-        queue = (None, None) if tokens.mask is None else (tokens.order, tokens.count)
-        experts, load = seat(scores, candidates, *queue, tokens.rows, *sizes)
-        capacity = min(count, seat_count(count, *sizes))
-        if not torch.compiler.is_compiling() and not self._warned_of_seats and capacity < count:
-            self._check_spare_seats(count, capacity)
-        return experts, load, capacity
+    def train(self, mode: bool = True) -> Self:
+        # Only eval mode asks, and finding out makes a GPU's host wait.
+        if not mode:
+            self._note_use_of_positions()
+        return super().train(mode)
 
-    def _check_spare_seats(self, count: int, capacity: int) -> None:
-        share = count * self.top_k / self.num_experts
-        if capacity - share <= _FEW_SPARE_SEATS - 1:
-            self._warned_of_seats = True
-            warnings.warn(
-                f"{count} tokens leave each of {self.num_experts} experts {capacity - share:.0f} spare "
-                "seats, so many are forced off their candidates; use larger batches or "
-                f"capacity_factor={1 + _FEW_SPARE_SEATS / share:.2f}",
-                stacklevel=1,
-            )
+    def _note_use_of_positions(self, *_: object) -> None:
+        self.uses_positions = self.key == "position" or self.table.spreads or self.frequent.spreads_any()
+
+
+def _upgrade_state(router: LatinRouter, state: dict[str, Any], prefix: str, *_: object) -> None:
+    """The first release learned no shares."""
+    if (starts := state.get(prefix + "table.starts")) is not None and starts.ndim == 1:
+        state[prefix + "frequent.shares"] = torch.zeros_like(router.frequent.shares, device=starts.device)

@@ -6,19 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from quadroute._compat import assert_on_device
+from quadroute.routers.hashing import scramble
 from quadroute.routers.latin.cells import latin_cells, random_cells
 from quadroute.routers.latin.packing import pack
 from quadroute.routers.latin.vocabulary import token_shares
-from quadroute.routers.scoring import look_up
+from quadroute.routers.state import from_digits, to_digits
+from quadroute.runtime.errors import InputError
 
 _HASHED_CELLS = 2**14
 
 
 class CellTable(nn.Module):
-    """Token id v owns the rows `starts[v]:starts[v + 1]` of `cells`, and its position picks among them.
+    """A counted id v owns the rows `starts[v]:starts[v + 1]` of `cells`, and its position picks among them.
 
-    The rows after `starts[-1]` are whole Latin columns, for keys that `starts` does not cover.
-    A token is spread until no row holds more than `row_load` of an expert's mean load.
+    It is spread until no row holds more than `row_load` of an expert's mean load. The rows after `starts[-1]`
+    are whole Latin columns, which other ids are hashed to. Both buffers hold digits, as `state.py` describes.
     """
 
     starts: Tensor
@@ -42,30 +45,84 @@ class CellTable(nn.Module):
         spread = np.maximum(np.ceil(shares * num_experts / (top_k * row_load)), 1).astype(np.int64)
         owned = pack(np.repeat(shares / spread, spread), cells, top_k, rng) if len(shares) else cells[0, :0]
         hashed = rng.permutation(cells)[: _HASHED_CELLS // num_experts].reshape(-1, size)
-        names = rng.permutation(num_experts)
-        self._tables = {"starts": np.r_[0, spread.cumsum()], "cells": names[np.concatenate([owned, hashed])]}
-        for name, table in self._tables.items():
-            self.register_buffer(name, torch.tensor(table, dtype=torch.int32))
-        self._note_spread()
+        rows = rng.permutation(num_experts)[np.concatenate([owned, hashed])]
+        self.num_experts, self.design, self._hashed_rows = num_experts, design, len(hashed)
+        # Kept on the host, for `reset_parameters`.
+        self._digits = {
+            "starts": to_digits(torch.from_numpy(np.r_[0, spread.cumsum()])),
+            "cells": to_digits(torch.from_numpy(rows)),
+        }
+        for name, digits in self._digits.items():
+            self.register_buffer(name, torch.empty(digits.shape, dtype=digits.dtype))
+        self.reset_parameters()
+        self.register_load_state_dict_pre_hook(CellTable._adopt_state)
 
     def reset_parameters(self) -> None:
-        for name, table in self._tables.items():
-            self.get_buffer(name).copy_(torch.from_numpy(table))
+        for name, digits in self._digits.items():
+            self.get_buffer(name).copy_(digits)
 
-    def forward(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
-        """(T, size) candidates."""
-        return look_up(self.starts, self.cells, ids, positions)
+    @property
+    def spreads(self) -> bool:
+        """Whether any counted id has several rows."""
+        return len(self.cells) - self._hashed_rows > len(self.starts) - 1
 
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        # A saved table replaces this one whole, so loading needs neither the seed nor the counts.
-        for name in self._tables:
-            saved, own = state.get(prefix + name), self.get_buffer(name)
-            if saved is not None and saved.shape[1:] == own.shape[1:]:
-                self._tables[name] = saved.cpu().numpy().copy()
-                if saved.shape != own.shape:
-                    setattr(self, name, own.new_empty(saved.shape))
-        self._note_spread()
-        super()._load_from_state_dict(state, prefix, *args)
+    def is_counted(self, ids: Tensor) -> Tensor:
+        return (ids >= 0) & (ids < len(self.starts) - 1)
 
-    def _note_spread(self) -> None:
-        self.spreads = bool(self._tables["starts"][-1] >= len(self._tables["starts"]))
+    def forward(self, ids: Tensor, positions: Tensor | int = 0, spread: Tensor | int = 1) -> Tensor:
+        """(T, size) candidates. An id that was not counted has `spread` of the hashed rows."""
+        hashed, last = scramble(ids), len(self.starts) - 1
+        draw = scramble(hashed + positions)
+        first, end = (from_digits(self.starts[place.clamp(0, last)]) for place in (ids, ids + 1))
+        own_row = first + draw % (end - first).clamp(min=1)
+        hashed_row = len(self.cells) - self._hashed_rows + (hashed + draw % spread) % self._hashed_rows
+        return self.row(own_row.where(self.is_counted(ids), hashed_row))
+
+    def row(self, numbers: Tensor) -> Tensor:
+        """(T, size) candidates, from rows that are numbered round and round."""
+        experts = from_digits(self.cells.index_select(0, numbers % len(self.cells)))
+        assert_on_device(
+            ((experts >= 0) & (experts < self.num_experts)).all(),
+            "the router's table is not filled; after to_empty(), call reset_parameters() or load a state",
+        )
+        return experts
+
+    def _adopt_state(self, state: dict[str, Any], prefix: str, *_: object) -> None:
+        """A saved table replaces this one whole, so loading needs neither the seed nor the counts."""
+        saved = {name: state[prefix + name] for name in self._digits if prefix + name in state}
+        if not saved:
+            return
+        tables = self._digits | saved
+        starts, cells = _whole_numbers(tables["starts"], ndim=1), _whole_numbers(tables["cells"], ndim=2)
+        if cells.ndim != 2 or cells.shape[1] != self.cells.shape[1]:
+            shape = tuple(cells.shape)
+            raise InputError(f"{prefix}cells has shape {shape}, not {self.cells.shape[1]} candidates a row")
+        if not (self._are_starts(starts, len(cells)) and self._are_cells(cells)):
+            raise InputError(
+                f"{prefix}cells and starts are no table of {self.num_experts} experts: they are for another "
+                "number, or were rounded, or were averaged with another table"
+            )
+        self._digits = {"starts": to_digits(starts), "cells": to_digits(cells)}
+        for name, value in saved.items():
+            state[prefix + name] = self._digits[name].to(value.device, copy=True)
+            if self.get_buffer(name).shape != self._digits[name].shape:
+                setattr(self, name, self.get_buffer(name).new_empty(self._digits[name].shape))
+
+    def _are_starts(self, starts: Tensor, rows: int) -> bool:
+        ends = starts[:1].tolist() + starts[-1:].tolist() if starts.ndim == 1 else None
+        return ends == [0, rows - self._hashed_rows] and bool((starts.diff() > 0).all())
+
+    def _are_cells(self, cells: Tensor) -> bool:
+        if cells.min() < 0 or cells.max() >= self.num_experts or (cells.sort().values.diff() == 0).any():
+            return False
+        leaders = cells[-self._hashed_rows :, 0].bincount(minlength=self.num_experts)
+        return bool(leaders.min() == leaders.max())
+
+
+def _whole_numbers(saved: Tensor, *, ndim: int) -> Tensor:
+    """A table from its digits or, as the first release wrote it, from plain integers. -1 marks damage."""
+    saved = saved.detach().cpu().double()
+    is_whole = (saved - saved.round()).abs() < 0.25
+    if saved.ndim == ndim + 1 and saved.numel():
+        return from_digits(saved).where(is_whole.all(-1), -1)
+    return saved.round().long().where(is_whole, -1)

@@ -1,1 +1,73 @@
 """Seats: a fixed capacity for each expert, with no token dropped. Any router can take them."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+from torch import Tensor, nn
+
+from quadroute.routers.seats import seat_numba
+from quadroute.routers.seats.layout import MAX_CANDIDATES, per_mille, seat_count
+from quadroute.routers.tokens import Tokens
+from quadroute.runtime.errors import check_range
+from quadroute.runtime.limits import MAX_EXPERTS
+from quadroute.runtime.operators import define_operator, uses_triton
+
+_ENOUGH_SPARE_SEATS = 4
+_USUAL_FACTOR = 1.1
+
+seat = define_operator(
+    shapes=lambda scores, candidates, order, count, top_k, *_: order.new_empty(scores.shape[0], top_k),
+    load_triton=lambda: import_module("quadroute.routers.seats.seat_triton").seat,
+    host_waits=True,
+)(seat_numba.seat)
+
+
+@dataclass(frozen=True)
+class Seating:
+    experts: Tensor  # (T, top_k), with -1 on padding
+    forced: Tensor  # (T,), True where a token was seated off its candidates
+    capacity: int  # for the input's shape
+
+
+class Seats(nn.Module):
+    """Gives each token `top_k` experts, and each expert about `capacity_factor` times its share at most."""
+
+    warns = True  # of too few spare seats, until it has done so once
+
+    def __init__(self, num_experts: int, top_k: int, *, capacity_factor: float = _USUAL_FACTOR) -> None:
+        super().__init__()
+        check_range("num_experts", num_experts, 1, MAX_EXPERTS)
+        check_range("top_k", top_k, 1, min(num_experts, MAX_CANDIDATES))
+        check_range("capacity_factor", capacity_factor, 1, 1e4)
+        self.num_experts, self.top_k, self.capacity_factor = num_experts, top_k, capacity_factor
+
+    def forward(self, scores: Tensor, candidates: Tensor, tokens: Tokens) -> Seating:
+        """Both are (T, C): each token's distinct candidates, and their scores on the scale of logits."""
+        total, order, count = tokens.x.shape[0], tokens.order, tokens.count
+        if scores.ndim != 2 or scores.shape != candidates.shape or scores.shape[0] != order.shape[0]:
+            shapes = f"{tuple(scores.shape)} and {tuple(candidates.shape)}"
+            raise ValueError(f"scores and candidates must both have shape ({total}, C), got {shapes}")
+        check_range("the number of candidates", scores.shape[1], self.top_k, MAX_CANDIDATES)
+        sizes = self.top_k, self.num_experts, per_mille(self.capacity_factor)
+        experts = seat(scores.detach().float(), candidates.long(), order, count, *sizes)
+        if not torch.compiler.is_compiling() and self.warns:
+            # Only the Triton kernels leave the number of real tokens on the device.
+            self._check_spare_seats(total if uses_triton(scores.device) else int(count))
+        strays = (experts[:, :, None] != candidates[:, None]).all(2) & (experts >= 0)
+        return Seating(experts, forced=strays.any(1), capacity=min(total, seat_count(total, *sizes)))
+
+    def _check_spare_seats(self, count: int) -> None:
+        capacity = seat_count(count, self.top_k, self.num_experts, per_mille(self.capacity_factor))
+        share = count * self.top_k / self.num_experts
+        if capacity < count and capacity - share <= _ENOUGH_SPARE_SEATS - 1:
+            self.warns = False
+            enough = max(1 + math.ceil(100 * _ENOUGH_SPARE_SEATS / share) / 100, _USUAL_FACTOR)
+            warnings.warn(
+                f"{count} tokens leave each of {self.num_experts} experts {capacity - share:.0f} spare "
+                "seats, so many are forced off their candidates; use larger batches or "
+                f"capacity_factor={enough:.2f}",
+                stacklevel=1,
+            )

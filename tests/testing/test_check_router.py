@@ -1,5 +1,7 @@
 import itertools
+import warnings
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 import pytest
@@ -12,6 +14,7 @@ from quadroute.testing import CHECKS, RouterCheckError, check_router
 COUNTS = 1000 // torch.arange(1, 65)
 
 
+@pytest.mark.filterwarnings("ignore:.*host wait")
 @pytest.mark.parametrize(("experts", "top_k"), [(8, 1), (6, 2)])
 @pytest.mark.parametrize("name", ROUTERS)
 def test_every_preset_passes(name, experts, top_k, device):
@@ -147,6 +150,11 @@ BROKEN = [
         spoiled(signal=lambda choice, _: choice.experts[:, 0].bincount(minlength=8)),
     ),
     ("no_host_wait", "boolean", spoiled(loss=lambda choice, _: choice.weights[choice.experts > 0].sum())),
+    ("no_host_wait", "cpu makes", rescored(lambda _, scores, tokens: scores.cpu().to(tokens.x.device))),
+    ("no_host_wait", "to makes", rescored(lambda _, scores, tokens: scores.to("cpu"))),
+    ("no_host_wait", "to makes", rescored(lambda _, scores, tokens: scores.to(device=torch.device("cpu")))),
+    ("no_host_wait", "numpy makes", rescored(lambda _, scores, tokens: scores + tokens.x.numpy().max())),
+    ("no_host_wait", "where makes", spoiled(loss=lambda choice, _: torch.where(choice.experts)[0].sum() * 0.0)),
     ("separate_layers", "share", PoolsLayers),
     ("saved_state", "buffer", HidesState),
     ("reset", "unset", NeverResets),
@@ -158,6 +166,26 @@ def test_a_broken_router_is_caught(check, reason, router):
     with pytest.raises(RouterCheckError, match=reason) as caught:
         check_router(router, skip=tuple(set(CHECKS) - {check}))
     assert list(caught.value.failures) == [check]
+
+
+def test_moving_a_tensor_to_the_inputs_device_is_no_wait():
+    assert "no_host_wait" in check_router(rescored(lambda _, scores, tokens: scores.to(tokens.x.device)))
+
+
+@pytest.mark.parametrize(
+    ("router", "operator"),
+    [
+        (partial(qr.LatinRouter, 16, 8), "quadroute::seat"),
+        (partial(qr.SimplexRouter, 16, 8, overlap=0.5), "quadroute::"),
+        (partial(qr.LatinRouter, 16, 8, seats=False), None),
+        (partial(qr.SimplexRouter, 16, 8), None),
+        (partial(qr.TopKRouter, 16, 8, balance="quantile", noise=0.1, capacity_factor=1.0), None),
+    ],
+)
+def test_operators_that_wait_on_the_default_gpu_path_are_named(router, operator, monkeypatch):
+    monkeypatch.delenv("QUADROUTE_TRITON")
+    with pytest.warns(match=f"wait in {operator}") if operator else warnings.catch_warnings(action="error"):
+        check_router(router, skip=tuple(set(CHECKS) - {"no_host_wait"}))
 
 
 def test_every_check_has_a_broken_router():

@@ -1,0 +1,99 @@
+"""Seating on the CPU."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quadroute.routers.seats import layout
+from quadroute.routers.seats.layout import CLOSED, EXPERT_SPAN, GROUP_SPARE, PRICED_SPARE, SCORE_LIMIT
+from quadroute.runtime.kernels import kernel, step
+
+
+def seat(
+    scores: Tensor,
+    candidates: Tensor,
+    order: Tensor,
+    count: Tensor,
+    top_k: int,
+    num_experts: int,
+    factor: int,
+) -> Tensor:
+    """Seat the first `count` tokens of `order`. Returns each token's experts, best first, or -1.
+
+    Seating is sequential and reads little, so tensors on another device come to the host, which waits.
+    """
+    candidates, queue = candidates.cpu(), order.cpu()[: int(count)].contiguous().numpy()
+    layout.check_candidates(candidates, num_experts)
+    scaled = scores.cpu() * layout.SCORE_UNIT
+    rounded = scaled.nan_to_num(-SCORE_LIMIT).clamp(-SCORE_LIMIT, SCORE_LIMIT).long()
+    capacity = layout.seat_count(len(queue), top_k, num_experts, factor)
+    spare = capacity - layout.even_share(len(queue), top_k, num_experts)
+    limit = layout.block_limit(scores.shape[1], top_k)
+    chosen = np.full((len(scores), top_k), -1, np.int64)
+    _seat_groups((rounded * EXPERT_SPAN + candidates).numpy(), queue, num_experts, spare, limit, chosen)
+    return torch.from_numpy(chosen).to(scores.device)
+
+
+@kernel
+def _seat_groups(
+    keys: np.ndarray, queue: np.ndarray, num_experts: int, spare: int, limit: int, chosen: np.ndarray
+) -> None:
+    tokens, size, top_k = len(queue), keys.shape[1], chosen.shape[1]
+    groups = max(1, min(spare // GROUP_SPARE, -(-tokens // (limit * layout.GROUP_BLOCKS))))
+    spare //= groups
+    block = spare * min(spare, GROUP_SPARE) * num_experts // (GROUP_SPARE * layout.BLOCK_SHARE * size)
+    block = max(1, min(limit, block))
+    length = max(1, -(-tokens // (groups * block))) * block
+    free, unclaimed, price = np.empty((3, num_experts), np.int64)
+    offers = np.empty(size, np.int64)
+    own = 0  # the first reserved seat of the token whose turn it is
+    for start in range(0, tokens, length):
+        free[:] = spare
+        for first in range(start, min(start + length, tokens), block):
+            scale = _price_scale((first - start) * 16 // length, spare)
+            for expert in range(num_experts):
+                unclaimed[expert] = free[expert]
+                price[expert] = min(scale // (free[expert] + 2), SCORE_LIMIT)
+            for token in queue[first : first + block]:
+                for place in range(size):
+                    expert = keys[token, place] % EXPERT_SPAN
+                    holds_seat = (expert - own if expert >= own else expert - own + num_experts) < top_k
+                    is_open = holds_seat or unclaimed[expert] > 0
+                    offers[place] = keys[token, place] - price[expert] * EXPERT_SPAN if is_open else CLOSED
+                    unclaimed[expert] -= 1
+                taken = _take_best(offers, chosen, token)
+                if taken < top_k:
+                    _take_own(own, num_experts, chosen[token], taken)
+                for pick in range(top_k):
+                    free[chosen[token, pick]] -= 1
+                    free[own] += 1
+                    own = own + 1 if own + 1 < num_experts else 0
+
+
+@step
+def _price_scale(sixteenths: int, spare: int) -> int:
+    """A seat's price times the free seats, at this many sixteenths of the way through a group."""
+    price = layout.FIRST_PRICE + layout.LAST_PRICE * sixteenths**3 // 16**3
+    return price * min(spare, PRICED_SPARE) ** 3 // PRICED_SPARE**3 * min(spare + 2, 4096)
+
+
+@step(inline="always")
+def _take_best(offers: np.ndarray, chosen: np.ndarray, token: int) -> int:
+    ceiling = -CLOSED
+    for pick in range(chosen.shape[1]):
+        best = CLOSED
+        for place in range(len(offers)):
+            best = max(best, offers[place] if offers[place] < ceiling else CLOSED)
+        if best == CLOSED:
+            return pick
+        chosen[token, pick] = best % EXPERT_SPAN
+        ceiling = best
+    return int(chosen.shape[1])
+
+
+@step
+def _take_own(own: int, num_experts: int, chosen: np.ndarray, taken: int) -> None:
+    for seat in range(own, own + len(chosen)):
+        if taken < len(chosen) and seat % num_experts not in chosen[:taken]:
+            chosen[taken] = seat % num_experts
+            taken += 1
