@@ -1,7 +1,6 @@
 """What `check_router` does not cover, for every router."""
 
 import pickle
-import warnings
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial

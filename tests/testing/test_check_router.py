@@ -154,7 +154,11 @@ BROKEN = [
     ("no_host_wait", "to makes", rescored(lambda _, scores, tokens: scores.to("cpu"))),
     ("no_host_wait", "to makes", rescored(lambda _, scores, tokens: scores.to(device=torch.device("cpu")))),
     ("no_host_wait", "numpy makes", rescored(lambda _, scores, tokens: scores + tokens.x.numpy().max())),
-    ("no_host_wait", "where makes", spoiled(loss=lambda choice, _: torch.where(choice.experts)[0].sum() * 0.0)),
+    (
+        "no_host_wait",
+        "where makes",
+        spoiled(loss=lambda choice, _: torch.where(choice.experts)[0].sum() * 0.0),
+    ),
     ("separate_layers", "share", PoolsLayers),
     ("saved_state", "buffer", HidesState),
     ("reset", "unset", NeverResets),

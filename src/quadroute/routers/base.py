@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quadroute._compat import ConversionHook
+from quadroute._compat import ConversionHook, reshape_as_own
 from quadroute.routers.routing import Choice, Routing, count_load
 from quadroute.routers.state import RECORD_LENGTH, check_record, write_record
 from quadroute.routers.tally import Tally
@@ -98,7 +98,7 @@ class Router(ConversionHook, nn.Module):
             dropped = tokens.mean((experts < 0).float()).mean()
         return Routing(
             experts=experts.view(*x.shape[:-1], self.top_k),
-            weights=weights.view(*x.shape[:-1], self.top_k),
+            weights=reshape_as_own(weights, (*x.shape[:-1], self.top_k)),
             load=load,
             loss=zero.clone() if choice.loss is None else choice.loss,
             capacity=choice.capacity,

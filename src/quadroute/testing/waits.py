@@ -25,12 +25,16 @@ class WatchForWaits(TorchFunctionMode):
         if any(isinstance(key, torch.Tensor) and key.dtype == torch.bool for key in keys):
             raise AssertionError("indexing by a boolean mask makes the host wait for a GPU")
         goes_to_host = name == "to" and any(map(self._names_host, values))
-        if goes_to_host or (name == "where" and len(values) == 1) or name in _COPIES | _ANSWERS | _SIZED_BY_DATA:
+        if (
+            goes_to_host
+            or (name == "where" and len(values) == 1)
+            or name in _COPIES | _ANSWERS | _SIZED_BY_DATA
+        ):
             raise AssertionError(f"{name} makes the host wait for a GPU")
         if getattr(func, "namespace", None) == "quadroute":
             self.operators.add(func.name())
         result = func(*args, **kwargs or {})
-        if isinstance(result, torch.device):
+        if name == "__get__" and isinstance(result, torch.device):
             self._tensors_devices.append(result)
         return result
 

@@ -102,7 +102,9 @@ def test_frequent_ids_that_were_not_counted_are_learned_and_spread(experts, top_
         forced.append(routing.forced)
     assert forced[0] > 0.05 and forced[-1] < 0.02
     assert router.eval().uses_positions
-    frequent, rare = (router(x, torch.full_like(ids, token)).candidates.unique(dim=0) for token in (2000, 3999))
+    frequent, rare = (
+        router(x, torch.full_like(ids, token)).candidates.unique(dim=0) for token in (2000, 3999)
+    )
     assert len(frequent) >= 8 and len(rare) == 1
 
 
@@ -157,7 +159,9 @@ def test_a_saved_table_loads_without_its_counts():
     ("rows", "length", "real", "factor", "advice"),
     [(2, 40, 40, 1.1, 1.4), (16, 512, 512, 1.0, 1.1), (16, 512, 3, 1.1, 1.67)],
 )
-def test_too_few_spare_seats_give_one_warning_with_a_factor_that_is_enough(rows, length, real, factor, advice):
+def test_too_few_spare_seats_give_one_warning_with_a_factor_that_is_enough(
+    rows, length, real, factor, advice
+):
     router, (x, ids) = qr.LatinRouter(DIM, 8, capacity_factor=factor), text(rows, length)
     mask = torch.arange(length).expand(rows, length) < real
     with pytest.warns(UserWarning, match=f"capacity_factor={advice:.2f}") as caught:

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*spare seats")
 
 def seated(scores, candidates, experts, top_k, factor, rows=1, mask=None):
     x = scores.new_zeros(rows, len(scores) // max(rows, 1), 1)
-    return Seats(experts, top_k, capacity_factor=factor)(scores, candidates, qr.Tokens.of(x, 1, None, None, mask))
+    return Seats(experts, top_k, capacity_factor=factor)(
+        scores, candidates, qr.Tokens.of(x, 1, None, None, mask)
+    )
 
 
 def seated_slowly(scores, candidates, queue, experts, top_k, factor):
