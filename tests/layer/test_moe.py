@@ -215,8 +215,9 @@ def training_step(moe, x, ids, mask):
 
 
 @pytest.mark.triton
-def test_a_latin_step_needs_no_value_on_the_host():
+def test_a_latin_step_reads_no_value_outside_its_operators():
     # Fake tensors have no values, so any step that reads one, or whose shape depends on one, fails.
+    # Operators are not entered, and on a GPU the seats' does wait unless Triton is on.
     with FakeTensorMode():
         moe, (x, ids) = layer(dispatch="fixed"), batch()
         assert training_step(moe, x, ids, ids > 3).shape == x.shape

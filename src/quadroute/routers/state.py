@@ -10,6 +10,7 @@ from dataclasses import is_dataclass
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,10 +21,11 @@ RECORD_LENGTH = 512
 _NOT_OPTIONS = {"training", "needs_updates", "uses_positions"}
 
 
-def to_digits(numbers: Tensor) -> Tensor:
+def to_digits(numbers: np.ndarray) -> Tensor:
     """Nonnegative integers as digits along a new last axis, the highest first."""
     shifts = range(0, max(int(numbers.max()), 1).bit_length(), 8)
-    return torch.stack([(numbers >> shift) % 256 + 1 for shift in reversed(shifts)], -1).float()
+    digits = np.stack([(numbers >> shift) % 256 + 1 for shift in reversed(shifts)], -1)
+    return torch.from_numpy(digits.astype(np.float32))
 
 
 def from_digits(digits: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def write_record(options: dict[str, Any]) -> Tensor:
     text = json.dumps({"version": VERSION, "options": options}, default=_as_json).ljust(RECORD_LENGTH)
     if len(text) > RECORD_LENGTH:
         raise InputError(f"recorded_options() must fit in {RECORD_LENGTH} characters of JSON, got {text}")
-    return to_digits(torch.tensor(list(text.encode()), device="cpu"))
+    return to_digits(np.array(list(text.encode())))
 
 
 def check_record(name: str, record: Tensor, options: dict[str, Any]) -> None:

@@ -78,6 +78,7 @@ def test_each_recomputation_sees_its_own_call(family, router, reentrant, device)
     checkpointed = deepcopy(plain)
     checkpointed.gradient_checkpointing_enable({"use_reentrant": reentrant})
     for model in (plain, checkpointed):
+        torch.manual_seed(0)
         first, second = model(**batch(0, device=device)), model(**batch(1, 9, device))
         (first.loss + 3 * second.loss + 50 * first.aux_loss).backward()
     assert_close(gradients(checkpointed), gradients(plain), rtol=1e-3, atol=1e-4)
@@ -103,7 +104,10 @@ def test_a_router_with_the_stock_rule_gives_the_stock_logits(family, device):
 def test_padding_changes_no_logit_or_loss(router):
     model, ids = swapped("qwen3_moe", router).train(), batch(0)["input_ids"]
     padded = torch.cat([ids * 0 + 7, ids], 1)
-    plain, wide = model(ids), model(padded, attention_mask=padded != 7)
+    torch.manual_seed(0)
+    plain = model(ids)
+    torch.manual_seed(0)
+    wide = model(padded, attention_mask=padded != 7)
     assert_close(wide.logits[:, 12:], plain.logits, rtol=0, atol=1e-3)
     assert_close(wide.aux_loss, plain.aux_loss)
 

@@ -72,7 +72,7 @@ class LatinRouter(LinearRouter):
     def reset_parameters(self) -> None:
         super().reset_parameters()
         self.log_load.zero_()
-        self._note_use_of_positions()
+        self.uses_positions = self.key == "position" or self.table.spreads
 
     @property
     def capacity_factor(self) -> float | None:

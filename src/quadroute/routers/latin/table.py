@@ -48,10 +48,7 @@ class CellTable(nn.Module):
         rows = rng.permutation(num_experts)[np.concatenate([owned, hashed])]
         self.num_experts, self.design, self._hashed_rows = num_experts, design, len(hashed)
         # Kept on the host, for `reset_parameters`.
-        self._digits = {
-            "starts": to_digits(torch.from_numpy(np.r_[0, spread.cumsum()])),
-            "cells": to_digits(torch.from_numpy(rows)),
-        }
+        self._digits = {"starts": to_digits(np.r_[0, spread.cumsum()]), "cells": to_digits(rows)}
         for name, digits in self._digits.items():
             self.register_buffer(name, torch.empty(digits.shape, dtype=digits.dtype))
         self.reset_parameters()
@@ -102,7 +99,7 @@ class CellTable(nn.Module):
                 f"{prefix}cells and starts are no table of {self.num_experts} experts: they are for another "
                 "number, or were rounded, or were averaged with another table"
             )
-        self._digits = {"starts": to_digits(starts), "cells": to_digits(cells)}
+        self._digits = {"starts": to_digits(starts.numpy()), "cells": to_digits(cells.numpy())}
         for name, value in saved.items():
             state[prefix + name] = self._digits[name].to(value.device, copy=True)
             if self.get_buffer(name).shape != self._digits[name].shape:

@@ -54,8 +54,9 @@ class Seats(nn.Module):
         sizes = self.top_k, self.num_experts, per_mille(self.capacity_factor)
         experts = seat(scores.detach().float(), candidates.long(), order, count, *sizes)
         if not torch.compiler.is_compiling() and self.warns:
-            # Only the Triton kernels leave the number of real tokens on the device.
-            self._check_spare_seats(total if uses_triton(scores.device) else int(count))
+            # Under Triton the number of real tokens stays on the device, and a tracer's tensor holds none.
+            is_at_hand = type(count) is Tensor and not uses_triton(count.device)
+            self._check_spare_seats(int(count) if is_at_hand else total)
         strays = (experts[:, :, None] != candidates[:, None]).all(2) & (experts >= 0)
         return Seating(experts, forced=strays.any(1), capacity=min(total, seat_count(total, *sizes)))
 
