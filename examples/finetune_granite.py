@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -51,10 +50,7 @@ for step in range(options.steps):
     if rank == 0:
         print(f"step {step + 1}: loss {loss.item():.3f}", flush=True)
 
-# Every process joins in gathering the weights. The first writes them, as a stock checkpoint.
-state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+model.save_pretrained(options.out)  # every process joins in, and the first writes a stock checkpoint
 if rank == 0:
-    model.save_pretrained(options.out, state_dict=state)
     tokenizer.save_pretrained(options.out)
-dist.barrier()
 dist.destroy_process_group()

@@ -89,6 +89,11 @@ def experts_activation(experts: Any) -> "Callable[[torch.Tensor], torch.Tensor]"
     return experts._apply_gate
 
 
+def mark_as_sharded(model: Any) -> None:
+    """Make transformers' Trainer save this model from every rank, and average its whole weights' gradients."""
+    model._is_distributed_loading_by_transformers = True
+
+
 def float32_names(model: Any, dtype: "torch.dtype") -> list[str]:
     """Parts of the names of the weights that transformers keeps in float32 when it loads in `dtype`."""
     return list(model._get_dtype_plan(dtype))

@@ -1,5 +1,6 @@
 """What each rank runs on transformers' models. The reference is one process that is given all batches."""
 
+import os
 import weakref
 from contextlib import contextmanager
 from copy import deepcopy
@@ -11,11 +12,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, get_peft_model
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from transformers import Trainer, TrainingArguments
 
 import quadroute as qr
 from quadroute.layer.parallel import experts as split
@@ -100,10 +101,26 @@ def stock_under_fsdp_saves_each_expert_once(family):
     state = deepcopy(tiny_model(family, num_hidden_layers=2).state_dict())
     dcp.load(state, checkpoint_id=f"{family}-shards")
     assert_near(state, reference.state_dict())
-    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    model.save_pretrained(family, state_dict=state)
-    dist.barrier()
+    model.save_pretrained(family)
     assert_near(load(family).state_dict(), reference.state_dict())
+
+
+def the_trainer_trains_and_saves():
+    reference, model, _ = pair("granitemoe", max_tokens=10, capacity_factor=1.1)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    ids = torch.randint(256, (2 * ranks, 8), generator=torch.Generator().manual_seed(0))
+    reference(ids, labels=ids).loss.backward()
+    torch.nn.utils.clip_grad_norm_(reference.parameters(), 1)
+    torch.optim.SGD(reference.parameters(), 0.5).step()
+    settings = {"max_steps": 1, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    settings |= {"optim": "sgd", "learning_rate": 0.5, "use_cpu": True, "save_only_model": True}
+    launch = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    with patch.dict(os.environ, {name: str(value) for name, value in launch.items()}):
+        arguments = TrainingArguments(
+            "trainer", ddp_backend="gloo", report_to=[], disable_tqdm=True, **settings
+        )
+        Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in ids]).train()
+    assert_near(load("trainer/checkpoint-1").state_dict(), reference.state_dict())
 
 
 def lora_and_swapped_routers():
@@ -213,6 +230,7 @@ CASES = {
             ranks_generate_their_own_prompts,
             bfloat16_and_autocast,
             long_stock_batch_raises_everywhere,
+            the_trainer_trains_and_saves,
         )
     },
 }

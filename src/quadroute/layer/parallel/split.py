@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from quadroute._compat import hide_from_ddp
 from quadroute.layer.moe import MoE
+from quadroute.layer.parallel import stock
 from quadroute.layer.parallel.experts import Options, SplitExperts
 from quadroute.layer.parallel.seated import SeatedExperts
 from quadroute.placement import check_sizes
@@ -43,6 +44,7 @@ def split_experts(
     split = {parameter for block in blocks for parameter in block.experts.parameters()}
     # DDP would otherwise average different experts together.
     hide_from_ddp(model, [name for name, parameter in model.named_parameters() if parameter in split])
+    stock.make_saveable(model)
     return split
 
 
@@ -61,25 +63,11 @@ def _blocks_with_experts(model: nn.Module) -> list[Any]:
 
 
 def _why_not_split(block: Any) -> str | None:
-    experts, parameters = block.experts, dict(block.experts.named_parameters())
-    if isinstance(experts, SplitExperts):
+    if isinstance(block.experts, SplitExperts):
         return "are already split"
-    if any(isinstance(each, DTensor) for each in parameters.values()):
+    if any(isinstance(each, DTensor) for each in block.experts.parameters()):
         return "are already sharded; call split_experts before fully_shard"
-    if isinstance(block, MoE):
-        return None
-    if hasattr(experts, "base_layer"):
-        return "have a PEFT adapter, which cannot be split; merge it, or adapt other modules only"
-    # transformers sets this on the modules that take hidden states, picks and weights.
-    if not hasattr(experts, "is_transposed"):
-        return f"are a {type(experts).__name__}, which lacks transformers' common interface for experts"
-    for name, tensor in [*parameters.items(), *experts.named_buffers()]:
-        is_plain = (
-            name in parameters and "." not in name and tensor.is_floating_point() and tensor.itemsize > 1
-        )
-        if not is_plain or tensor.shape[:1] != (experts.num_experts,):
-            return f"hold {name}, which is not an unquantised weight with one entry for each expert"
-    return None
+    return None if isinstance(block, MoE) else stock.why_not_split(block.experts)
 
 
 def _whole_world(example: Tensor) -> DeviceMesh:
