@@ -1,7 +1,9 @@
+import os
+import socket
+import subprocess
 import sys
 from copy import deepcopy
 from importlib.util import find_spec
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -12,45 +14,11 @@ from quadroute.routers.presets import ROUTERS
 
 if not find_spec("torchtitan"):
     pytest.skip("needs torchtitan", allow_module_level=True)
-# This other MoE back end is imported with the one under test, and needs a nightly PyTorch.
-sys.modules["torchtitan.models.common.dist_moe"] = MagicMock()
 
-from torchtitan.models.common import config_utils  # noqa: E402
-from torchtitan.models.common.activation import Softmax  # noqa: E402
-
-from quadroute.layer.titan import swap_router  # noqa: E402
+from tests.layer import titan_ranks
+from tests.layer.titan_ranks import DIM, EXPERTS, TOKENS, TOP_K, filled, swap_router, titan_moe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*spare seats")
-DIM, EXPERTS, TOP_K, TOKENS = 16, 8, 3, 96
-
-
-def titan_moe():
-    """On the meta device, as torchtitan builds its models."""
-    normal = lambda tensor: torch.nn.init.normal_(tensor, std=0.2)  # noqa: E731
-    sizes = {"dim": DIM, "num_experts": EXPERTS, "top_k": TOP_K}
-    router = config_utils.make_router_config(
-        **sizes,
-        gate_param_init={"weight": normal},
-        score_func=Softmax.Config(),
-        route_norm=True,
-        route_scale=2.0,
-    )
-    inits = dict.fromkeys(("w1_EFD", "w2_EDF", "w3_EFD"), normal)
-    experts = config_utils.make_routed_experts_config(
-        **sizes, hidden_dim=32, param_init=inits, enable_ep=False
-    )
-    config = config_utils.make_moe_config(
-        num_experts=EXPERTS, router=router, routed_experts=experts, load_balance_coeff=0.001, enable_sp=False
-    )
-    with torch.device("meta"):
-        return config.build()
-
-
-def filled(moe, router=None):
-    if router is not None:
-        swap_router(moe, router)
-    moe.to_empty(device="cpu").init_states()
-    return moe
 
 
 def test_the_stock_rule_gives_the_stock_output():
@@ -69,7 +37,9 @@ def test_each_real_token_gets_its_routed_experts_and_padding_none(name):
     x, ids, padding = torch.randn(TOKENS, DIM) + 2, torch.randint(9, (TOKENS,)), torch.arange(TOKENS) >= 80
     y, routing = moe(x, padding_mask_T=padding, token_ids=ids), router(x[:80], ids[:80])
     alone = [
-        moe.routed_experts(x[:80], torch.ones(80, 3) / 3, torch.full((80, 3), expert), 240 * load)
+        moe.routed_experts(
+            x[:80], torch.ones(80, 3) / 3, torch.full((80, 3), expert), 3 * load.expand(80, -1)
+        )
         for expert, load in enumerate(torch.eye(EXPERTS, dtype=torch.int64))
     ]
     assert_close(
@@ -92,3 +62,9 @@ def test_the_auxiliary_loss_counts_by_the_share_of_the_steps_tokens():
 def test_a_router_of_another_size_is_refused():
     with pytest.raises(ValueError, match="uses 3 of 8"):
         swap_router(titan_moe(), qr.TopKRouter(DIM, EXPERTS, 2))
+
+
+def test_two_ranks_under_torchtitans_fsdp_train_as_one_process(tmp_path):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, titan_ranks.__file__, tmp_path], env=os.environ | settings, check=True)

@@ -1,9 +1,13 @@
 """The layer under PyTorch's debugging, checkpointing and export tools."""
 
+import socket
+from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import quadroute as qr
@@ -58,7 +62,22 @@ def test_outputs_and_gradients_own_ordinary_storage(capacity):
         assert tensor.untyped_storage().resizable() and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
-@pytest.mark.parametrize("tokens", [1, 50])
-def test_the_output_is_no_view(tokens):
-    """FSDP's hook on a view is lost when the caller adds to it in place."""
-    assert not layer("hash")(*batch(2, tokens))[0]._is_view()
+@pytest.fixture
+def mesh_of_one(monkeypatch):
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.parametrize("name", ["hash", "latin", "top-k"])
+def test_the_output_of_a_sharded_layer_can_be_added_to_in_place(mesh_of_one, name, shared):
+    whole, (x, ids) = layer(name, shared_experts=shared), batch(2, 30)
+    sharded = fully_shard(deepcopy(whole), mesh=mesh_of_one, reshard_after_forward=True)
+    for moe in (whole, sharded):
+        y, _ = moe(x.requires_grad_(), ids)
+        y += x
+        y.square().sum().backward()
+    torch.testing.assert_close(sharded.experts.up.grad.full_tensor(), whole.experts.up.grad)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchtitan.models.base.module import Module
+from torchtitan.models.common.moe.sharding import router_gate_sharding_config
 
 from quadroute.layer.auxiliary import carry_loss
 from quadroute.routers.base import Router
@@ -13,6 +14,8 @@ from quadroute.routers.base import Router
 def swap_router(moe: Any, router: Router) -> None:
     """Put `router` into a torchtitan `MoE`, and turn off that layer's own balancing bias."""
     old = moe.router
+    if old._parallelized:  # FSDP would not know the new router, and each rank would train its own.
+        raise ValueError("swap the router before torchtitan parallelizes the model")
     if (router.num_experts, router.top_k) != (old.num_experts, old.top_k):
         raise ValueError(
             f"this MoE uses {old.top_k} of {old.num_experts} experts, "
@@ -38,7 +41,11 @@ class TitanRouter(Module):
         self.tokens_per_expert_E.zero_()
 
     def _parallelize(self, context: Any) -> None:
-        """The router stays whole on every rank until FSDP shards it."""
+        """Mark the router's parameters as torchtitan marks its own gate's. Its FSDP takes no others."""
+        self._parallelized, layout = True, router_gate_sharding_config().state_shardings["weight"]
+        for module in self.router.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                Module._spmd_distribute_state(module, context, name, parameter, layout, is_param=True)
 
     def forward(
         self,
@@ -55,10 +62,10 @@ class TitanRouter(Module):
         routing = self.router(x, token_ids=token_ids, positions=positions, mask=mask)
         share = routing.loss.new_ones(())
         if aux_loss_denominator is not None:
-            share = (len(x) if mask is None else mask.sum()) / aux_loss_denominator.clamp(min=1)
+            share = (x.shape[0] if mask is None else mask.sum()) / aux_loss_denominator.clamp(min=1)
         weights = carry_loss(routing.weights, routing.loss, share) * self.route_scale
         experts = _filled(routing.experts, self.num_experts)
-        used = experts.new_zeros(len(x), self.num_experts, dtype=torch.bool).scatter_(1, experts, True)
+        used = experts.new_zeros(x.shape[0], self.num_experts, dtype=torch.bool).scatter_(1, experts, True)
         return weights, experts, used
 
 
