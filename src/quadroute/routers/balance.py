@@ -29,10 +29,10 @@ def update_balance(model: nn.Module, group: "dist.ProcessGroup | None" = None) -
         _sum_over_ranks(tallies, group)
     _warn_if_idle(routers)
     for router in routers:
-        if not router.is_frozen:
+        if router.is_frozen:
+            router.forget_counts()
+        else:
             router.balance(*router.take_counts())
-    for tally in tallies:
-        tally.take()
 
 
 def attach(

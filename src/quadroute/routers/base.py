@@ -59,10 +59,9 @@ class Router(ConversionHook, nn.Module):
     def reset_parameters(self) -> None:
         """Fill all parameters and buffers afresh, as is needed after building on the meta device."""
         self.options_record.zero_()
+        self.forget_counts()
         for module in self.modules():
-            if isinstance(module, Tally):
-                module.take()
-            elif module is not self and hasattr(module, "reset_parameters"):
+            if module is not self and hasattr(module, "reset_parameters"):
                 module.reset_parameters()  # type: ignore[operator]
 
     @property
@@ -95,7 +94,8 @@ class Router(ConversionHook, nn.Module):
             weights = self.load_tally(weights, torch.stack(counts))
         dropped, zero = choice.dropped, weights.new_zeros(())
         if dropped is None and choice.capacity is not None:
-            dropped = tokens.mean((experts < 0).float()).mean()
+            picks = tokens.count * self.top_k
+            dropped = (picks - load.sum()) / picks.clamp(min=1)
         return Routing(
             experts=experts.view(*x.shape[:-1], self.top_k),
             weights=reshape_as_own(weights, (*x.shape[:-1], self.top_k)),
@@ -113,6 +113,11 @@ class Router(ConversionHook, nn.Module):
         # A step may rightly accumulate many batches.
         self._batches_before_warning = max(self._batches_before_warning, 4 * self.load_tally.batches)
         return self.load_tally.take()
+
+    def forget_counts(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Tally):
+                module.take()
 
     def around_conversion(self, convert: Callable[[Any], Any], convert_module: Callable[[], object]) -> None:
         before = dict(self.named_buffers())

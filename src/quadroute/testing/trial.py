@@ -10,7 +10,6 @@ from torch import Tensor
 from quadroute.routers.base import Router
 from quadroute.routers.routing import Routing
 from quadroute.routers.seats import Seats
-from quadroute.routers.tally import Tally
 
 ROWS, LENGTH = 4, 24
 
@@ -28,9 +27,8 @@ class Trial:
     def router(self, training: bool = True, steps: int = 2) -> Router:
         """A float32 copy that has had some balance updates, so that its state matters."""
         router = deepcopy(self.original).float().train()
+        router.forget_counts()
         for module in router.modules():
-            if isinstance(module, Tally):
-                module.take()
             if isinstance(module, Seats):
                 module.warns = False  # These batches are small on purpose.
         for seed in range(steps):

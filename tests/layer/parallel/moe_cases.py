@@ -31,6 +31,8 @@ class Model(nn.Module):
         torch.manual_seed(0)
         self.embedding, self.reentrant = nn.Embedding(VOCABULARY, DIM), reentrant
         routers = [ROUTERS[name](DIM, experts, top_k=2, token_counts=counts, seed=seed + n) for n in range(2)]
+        for router in routers:
+            router.noise = 0  # Each process draws its own.
         self.layers = nn.ModuleList(qr.MoE(router, 24, shared_experts=1) for router in routers)
 
     def forward(self, ids, mask):

@@ -90,21 +90,19 @@ def test_after_training_few_tokens_are_forced_and_eval_mostly_agrees(experts, to
     assert (trained.experts[..., None] == served.experts[..., None, :]).any(-1).float().mean() > 0.85
 
 
-@pytest.mark.parametrize(("experts", "top_k", "counts"), [(128, 8, None), (32, 1, None), (64, 2, [1] * 2000)])
-def test_frequent_ids_that_were_not_counted_are_learned_and_spread(experts, top_k, counts):
-    router, forced = qr.LatinRouter(DIM, experts, top_k, token_counts=counts, seed=0), []
+@pytest.mark.parametrize(("experts", "top_k"), [(128, 8), (32, 1), (64, 2)])
+def test_without_counts_frequent_ids_are_learned_and_spread(experts, top_k):
+    router, forced = qr.LatinRouter(DIM, experts, top_k, seed=0), []
     assert not router.uses_positions
     for _ in range(50):
         x, ids = text(32, 128)
-        routing = router(x, 2000 + ids)
+        routing = router(x, ids)
         routing.weights.sum().backward()
         qr.update_balance(router)
         forced.append(routing.forced)
     assert forced[0] > 0.05 and forced[-1] < 0.02
     assert router.eval().uses_positions
-    frequent, rare = (
-        router(x, torch.full_like(ids, token)).candidates.unique(dim=0) for token in (2000, 3999)
-    )
+    frequent, rare = (router(x, torch.full_like(ids, token)).candidates.unique(dim=0) for token in (0, 1999))
     assert len(frequent) >= 8 and len(rare) == 1
 
 

@@ -1,21 +1,20 @@
-"""Learn which ids are frequent among those that the table has no counts for, and spread them."""
+"""Learn which ids are frequent, for a table that was given no counts, and spread them."""
 
 import torch
 from torch import Tensor, nn
 
-from quadroute.routers.hashing import scramble
 from quadroute.routers.routing import count_load
 from quadroute.routers.tally import Tally
 from quadroute.routers.tokens import Tokens
 
 _BUCKETS = 2**14
-_REMEMBERED_TOKENS = 2**16
+_MEMORY = 2**16  # tokens
 # Of an expert's mean load. Hashed rows fall on experts at random, so they must be lighter than packed ones.
-_ROW_LOAD = 1 / 32
+_ROW_LOAD = 1 / 16
 
 
 class FrequentIds(nn.Module):
-    """`shares` is a moving average of the share of the text that each bucket of hashed ids makes up."""
+    """`shares` is a moving average of the share of the text that the ids of each bucket make up."""
 
     shares: Tensor
 
@@ -34,15 +33,15 @@ class FrequentIds(nn.Module):
 
     def spread(self, ids: Tensor) -> Tensor:
         """Each id's number of rows. It is a power of two, so that a drifting share seldom moves a route."""
-        needed = self.shares[scramble(ids) % _BUCKETS] / self._row_share
+        needed = self.shares[ids % _BUCKETS] / self._row_share
         return needed.log2().ceil().exp2().long().clamp(min=1)
 
-    def count(self, weights: Tensor, tokens: Tokens, hashed: Tensor) -> Tensor:
-        """`weights`, whose backward pass counts the ids of the real tokens where `hashed` holds."""
-        buckets = (scramble(tokens.ids) % _BUCKETS).where(hashed, -1)
-        return self.tally(weights, count_load(tokens.without_padding(buckets[:, None]), _BUCKETS))
+    def count(self, weights: Tensor, tokens: Tokens) -> Tensor:
+        """`weights`, whose backward pass counts the real tokens' ids."""
+        buckets = tokens.without_padding(tokens.ids[:, None] % _BUCKETS)
+        return self.tally(weights, count_load(buckets, _BUCKETS))
 
-    def update(self, tokens: Tensor) -> None:
-        """Take in the ids that were counted since the last update, among this many tokens in all."""
-        shares = self.tally.take() / tokens.clamp(min=1)
-        self.shares.lerp_(shares.float(), -torch.expm1(-tokens / _REMEMBERED_TOKENS).float())
+    def update(self) -> None:
+        counts = self.tally.take()
+        tokens = counts.sum()
+        self.shares.lerp_((counts / tokens.clamp(min=1)).float(), -torch.expm1(-tokens / _MEMORY).float())

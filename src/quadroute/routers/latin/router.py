@@ -86,10 +86,11 @@ class LatinRouter(LinearRouter):
         if self.key == "position":
             candidates = self.table.row(tokens.positions)
         else:
-            candidates = self.table(tokens.ids, tokens.positions, self.frequent.spread(tokens.ids))
+            spread = self.frequent.spread(tokens.ids) if self._learns_counts else None
+            candidates = self.table(tokens.ids, tokens.positions, spread)
         products = self.logits(tokens.x)
         logits = LOGIT_SCALE * products.gather(1, candidates)
-        scores = logits.detach() + (self.bias - self.tau * self.log_load)[candidates]
+        scores = logits.detach() + self.bias.sub(self.log_load, alpha=self.tau)[candidates]
         scores[:, : self.top_k] += self.prior
         best = candidates.gather(1, scores.argsort(descending=True, stable=True)[:, : self.top_k])
 
@@ -103,9 +104,8 @@ class LatinRouter(LinearRouter):
             joining = [picked.where(seating.forced[:, None], -torch.inf)] if seating else []
             weights = (picked - torch.cat([logits, *joining], 1).logsumexp(1, keepdim=True)).exp()
 
-        if self.training and self.key == "token":
-            hashed = ~self.table.is_counted(tokens.ids)
-            weights = self.frequent.count(weights, tokens, hashed)
+        if self.training and self._learns_counts:
+            weights = self.frequent.count(weights, tokens)
         return Choice(
             experts,
             weights,
@@ -122,13 +122,18 @@ class LatinRouter(LinearRouter):
         average = self.log_load.exp().lerp((signal / mean).float() + _LEAST_LOAD, _AVERAGE_RATE)
         self.log_load.copy_(average.log().where(mean > 0, self.log_load))
         self.nudge_bias(signal, self.bias_rate)
-        self.frequent.update(tokens=load.sum() / self.top_k)
+        if self._learns_counts:
+            self.frequent.update()
 
     def train(self, mode: bool = True) -> Self:
         # Only eval mode asks, and finding out makes a GPU's host wait.
         if not mode:
             self._note_use_of_positions()
         return super().train(mode)
+
+    @property
+    def _learns_counts(self) -> bool:
+        return self.key == "token" and not self.table.counted_ids
 
     def _note_use_of_positions(self, *_: object) -> None:
         self.uses_positions = self.key == "position" or self.table.spreads or self.frequent.spreads_any()

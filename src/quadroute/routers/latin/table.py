@@ -59,27 +59,31 @@ class CellTable(nn.Module):
             self.get_buffer(name).copy_(digits)
 
     @property
+    def counted_ids(self) -> int:
+        return len(self.starts) - 1
+
+    @property
     def spreads(self) -> bool:
         """Whether any counted id has several rows."""
-        return len(self.cells) - self._hashed_rows > len(self.starts) - 1
+        return len(self.cells) - self._hashed_rows > self.counted_ids
 
-    def is_counted(self, ids: Tensor) -> Tensor:
-        return (ids >= 0) & (ids < len(self.starts) - 1)
-
-    def forward(self, ids: Tensor, positions: Tensor | int = 0, spread: Tensor | int = 1) -> Tensor:
-        """(T, size) candidates. An id that was not counted has `spread` of the hashed rows."""
-        hashed, last = scramble(ids), len(self.starts) - 1
-        draw = scramble(hashed + positions)
-        first, end = (from_digits(self.starts[place.clamp(0, last)]) for place in (ids, ids + 1))
-        own_row = first + draw % (end - first).clamp(min=1)
-        hashed_row = len(self.cells) - self._hashed_rows + (hashed + draw % spread) % self._hashed_rows
-        return self.row(own_row.where(self.is_counted(ids), hashed_row))
+    def forward(self, ids: Tensor, positions: Tensor | None = None, spread: Tensor | None = None) -> Tensor:
+        """(T, size) candidates. An id that was not counted has `spread` of the hashed rows, or one."""
+        hashed = scramble(ids)
+        draw = scramble(hashed if positions is None else hashed + positions)
+        if spread is not None:
+            hashed = hashed + draw % spread
+        hashed_row = len(self.cells) - self._hashed_rows + hashed % self._hashed_rows
+        bounds = torch.stack([ids, ids + 1]).clamp(0, self.counted_ids)
+        first, end = from_digits(self.starts[bounds])
+        # An id that was not counted has no rows of its own.
+        return self.row(torch.where(end > first, first + draw % (end - first).clamp(min=1), hashed_row))
 
     def row(self, numbers: Tensor) -> Tensor:
         """(T, size) candidates, from rows that are numbered round and round."""
         experts = from_digits(self.cells.index_select(0, numbers % len(self.cells)))
         assert_on_device(
-            ((experts >= 0) & (experts < self.num_experts)).all(),
+            (experts.clamp(0, self.num_experts - 1) == experts).all(),
             "the router's table is not filled; after to_empty(), call reset_parameters() or load a state",
         )
         return experts

@@ -55,5 +55,5 @@ def block_limit(candidates: int, top_k: int) -> int:
 
 def check_candidates(candidates: Tensor, num_experts: int) -> None:
     """The kernels index with these."""
-    in_range = (candidates >= 0) & (candidates < num_experts)
+    in_range = candidates.clamp(0, num_experts - 1) == candidates
     assert_on_device(in_range.all(), f"candidates must be experts, from 0 to {num_experts - 1}")

@@ -24,14 +24,20 @@ def seat(
     """
     candidates, queue = candidates.cpu(), order.cpu()[: int(count)].contiguous().numpy()
     layout.check_candidates(candidates, num_experts)
-    scaled = scores.cpu() * layout.SCORE_UNIT
-    rounded = scaled.nan_to_num(-SCORE_LIMIT).clamp(-SCORE_LIMIT, SCORE_LIMIT).long()
+    keys = _keys(scores.cpu().contiguous().numpy(), candidates.contiguous().numpy())
     capacity = layout.seat_count(len(queue), top_k, num_experts, factor)
     spare = capacity - layout.even_share(len(queue), top_k, num_experts)
     limit = layout.block_limit(scores.shape[1], top_k)
     chosen = np.full((len(scores), top_k), -1, np.int64)
-    _seat_groups((rounded * EXPERT_SPAN + candidates).numpy(), queue, num_experts, spare, limit, chosen)
+    _seat_groups(keys, queue, num_experts, spare, limit, chosen)
     return torch.from_numpy(chosen).to(scores.device)
+
+
+@kernel
+def _keys(scores: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    # Unlike `maximum`, `fmax` turns NaN into the lowest score.
+    bounded = np.minimum(np.fmax(scores * layout.SCORE_UNIT, -SCORE_LIMIT), SCORE_LIMIT)
+    return bounded.astype(np.int64) * EXPERT_SPAN + candidates
 
 
 @kernel
