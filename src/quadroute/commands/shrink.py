@@ -119,7 +119,9 @@ def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.devic
     }
     with open_workspace(result.folder, job, device) as workspace:
         leads = processes.leads()
-        texts = Texts.unpacked(workspace.step("texts", lambda: (texts or gather()).packed() if leads else {}))
+        texts = Texts.unpacked(
+            workspace.step("texts", lambda: (texts or gather()).packed() if leads else torch.empty(0))
+        )
         _announce_text(texts.counts()["calibration"], settings["tokens"])
         folder = workspace.folder / "checkpoint"
         outcome = shrink_checkpoint(stream, budget, texts, workspace, ranks=settings["ranks"], folder=folder)

@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from quadroute.pretrained.measure.inspection import Inspection, LayerProfile
-from quadroute.pretrained.measure.ranks import max_violation
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import Picture, picture
 from quadroute.report.table import Table, cell
@@ -37,15 +36,12 @@ def layer_table(result: Inspection) -> Table:
         rows.append(
             [str(layer.index), *loads, cell(layer.max_violation, ".2f"), str(len(layer.unreached)), *pair[0]]
         )
-        if layer.rank_load and layer.reordered_rank_load:
-            rows[-1] += [
-                cell(max_violation(load), ".2f") for load in (layer.rank_load, layer.reordered_rank_load)
-            ]
-    if result.layers[0].rank_load:
+        rows[-1] += [cell(violation, ".2f") for violation in layer.rank_violation or ()]
+    caption = "Load is an expert's share of the tokens. Violation is (largest - mean) / mean."
+    if result.layers[0].rank_violation:
         columns += ["rank violation", "if reordered"]
-    return Table(
-        columns, rows, "Load is an expert's share of the tokens. Violation is (largest - mean) / mean."
-    )
+        caption += " The order is planned on half of the text, and ranks are measured on the other half."
+    return Table(columns, rows, caption)
 
 
 def budget_table(result: Inspection) -> Table:

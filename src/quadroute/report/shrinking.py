@@ -80,7 +80,7 @@ def notes(result: Shrunk) -> list[str]:
         before, after = map(mean, zip(*violations, strict=True))
         found.append(
             f"Over {result.settings['ranks']} ranks, reordering takes the busiest rank from {before:.1%} to "
-            f"{after:.1%} above the mean, in the average layer."
+            f"{after:.1%} above the mean, in the average layer, on text that the order was not planned on."
         )
     return found
 

@@ -35,13 +35,13 @@ class Texts:
         counts = {name: total_tokens(windows) for name, windows in {**vars(self), "random": random}.items()}
         return counts | {"calibration": counts["calibration"] - counts["random"]}
 
-    def packed(self) -> dict[str, Tensor]:
+    def packed(self) -> Tensor:
         """As a step of a workspace. Sampling is slow, and a chat template may print today's date."""
-        return {"json": torch.frombuffer(bytearray(json.dumps(asdict(self)).encode()), dtype=torch.uint8)}
+        return torch.frombuffer(bytearray(json.dumps(asdict(self)).encode()), dtype=torch.uint8)
 
     @classmethod
-    def unpacked(cls, step: dict[str, Tensor]) -> "Texts":
-        parts = json.loads(step["json"].cpu().numpy().tobytes())
+    def unpacked(cls, step: Tensor) -> "Texts":
+        parts = json.loads(step.cpu().numpy().tobytes())
         return cls(**{name: [Window(**window) for window in part] for name, part in parts.items()})
 
 

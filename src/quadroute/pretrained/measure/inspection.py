@@ -4,16 +4,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from quadroute.placement.splitting import excess
 from quadroute.pretrained.measure.loads import window_loads
 from quadroute.pretrained.measure.overlap import Overlap, candidates_needed, sum_by_pair
-from quadroute.pretrained.measure.ranks import even_order, max_violation, rank_loads
+from quadroute.pretrained.measure.ranks import even_order, rank_loads, violations
 from quadroute.pretrained.measure.removal import dwindle, rerouted_error
 from quadroute.pretrained.measure.sample import pooled_overlap, sample_positions
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.gate import Gate
 from quadroute.pretrained.model.streaming import MoELayer, Stream
+from quadroute.runtime.errors import InputError
 
 _PAIRS = 5
 # Added to a pair's count of shared tokens, so that a pair which met a few times does not top the list.
@@ -39,8 +42,9 @@ class LayerProfile:
     similarity: list[list[float]]
     top_k_errors: dict[int, float]
     expert_errors: dict[int, float]
-    rank_load: list[int] | None
-    reordered_rank_load: list[int] | None
+    rank_load: list[int] | None = None
+    reordered_rank_load: list[int] | None = None
+    rank_violation: tuple[float, float] | None = None  # before and after, on text that the plan did not see
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Inspection:
 
 @torch.no_grad()
 def profile_layers(stream: Stream, batches: Batches, ranks: int | None) -> list[LayerProfile]:
+    if ranks and len(batches.window_sources) < 2:
+        raise InputError("too little text for --ranks, which plans on some windows and judges on others")
     counts = stream.checkpoint.expert_counts(stream.checkpoint.top_k)
     positions, profiles = sample_positions(batches, batches.real), []
 
@@ -62,35 +68,42 @@ def profile_layers(stream: Stream, batches: Batches, ranks: int | None) -> list[
         gate, sample = layer.mixture.gate, layer.at(positions)
         output = layer.finish()
         overlap = pooled_overlap(sample, candidates_needed(gate, max(gate.num_experts // 2, 1), gate.top_k))
-        profiles.append(
-            _profile(layer.index, gate, overlap, window_loads(layer, batches).sum(0), counts, ranks)
-        )
+        loads = window_loads(layer, batches).numpy()
+        profile = _profile(layer.index, gate, overlap, loads.sum(0), counts)
+        profiles.append(_with_ranks(profile, loads, ranks, gate.groups) if ranks else profile)
         return output
 
     stream.walk(batches, "Inspecting", visit)
     return profiles
 
 
-def _profile(
-    index: int, gate: Gate, overlap: Overlap, load: Tensor, counts: range, parts: int | None
-) -> LayerProfile:
+def _profile(index: int, gate: Gate, overlap: Overlap, load: NDArray, counts: range) -> LayerProfile:
     similarity = _similarity(overlap)
     masks = {int(alive.sum()): alive for alive in dwindle(overlap, gate, counts[0])}
     everyone = masks[gate.num_experts]
-    order = even_order(load.numpy(), parts or 1, gate.groups)
     return LayerProfile(
         index=index,
         load=load.tolist(),
-        max_violation=max_violation(load.numpy()),
-        unreached=(load == 0).nonzero()[:, 0].tolist(),
+        max_violation=float(excess(load)),
+        unreached=(load == 0).nonzero()[0].tolist(),
         overlaps=_closest_pairs(similarity),
         similarity=similarity.round(decimals=3).tolist(),
         top_k_errors={
             k: rerouted_error(overlap, replace(gate, top_k=k), everyone) for k in range(1, gate.top_k + 1)
         },
         expert_errors={count: rerouted_error(overlap, gate, masks[count]) for count in counts},
-        rank_load=rank_loads(load.numpy(), parts).tolist() if parts else None,
-        reordered_rank_load=rank_loads(load[order].numpy(), parts).tolist() if parts else None,
+    )
+
+
+def _with_ranks(profile: LayerProfile, loads: NDArray, ranks: int, groups: int) -> LayerProfile:
+    """Plan on the first half of the windows, and judge on the second."""
+    half = len(loads) // 2
+    order = even_order(loads[:half], ranks, groups)
+    return replace(
+        profile,
+        rank_load=rank_loads(loads, ranks).tolist(),
+        reordered_rank_load=rank_loads(loads[:, order], ranks).tolist(),
+        rank_violation=violations(loads[half:], order, ranks),
     )
 
 

@@ -1,10 +1,12 @@
-"""Order experts so that expert-parallel ranks, which hold equal runs of them, get even loads."""
+"""Order a layer's experts so that expert-parallel ranks, which hold equal runs of them, get even loads."""
 
-from itertools import combinations
+from math import gcd
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
+from quadroute.placement import plan_placement
+from quadroute.placement.splitting import excess
 from quadroute.runtime.errors import InputError, check_count
 
 
@@ -17,40 +19,30 @@ def check_ranks(ranks: int, num_experts: int) -> None:
         )
 
 
-def rank_loads(load: ArrayLike, ranks: int) -> NDArray:
-    return np.asarray(load).reshape(ranks, -1).sum(1)
+def rank_loads(loads: NDArray, ranks: int) -> NDArray:
+    """Each rank's tokens, from (windows, experts) `loads` taken as one batch."""
+    return loads.sum(0).reshape(ranks, -1).sum(1)
 
 
-def max_violation(load: ArrayLike) -> float:
-    """(largest - mean) / mean."""
-    return float(np.asarray(load).max() / np.asarray(load).mean() - 1)
+def violations(loads: NDArray, order: NDArray, ranks: int) -> tuple[float, float]:
+    """The busiest rank over the mean, less 1, before and after reordering."""
+    return float(excess(rank_loads(loads, ranks))), float(excess(rank_loads(loads[:, order], ranks)))
 
 
-def even_order(load: ArrayLike, ranks: int, groups: int = 1) -> list[int]:
-    """An order that evens the ranks' loads, and is never worse than the present one.
+def even_order(loads: NDArray, ranks: int, groups: int) -> NDArray:
+    """An order planned on (windows, experts) `loads`, and never worse on them than the present one.
 
-    Grouped routing scores whole groups, so these move as units, and an expert moves only inside its own.
+    A grouped router scores runs of experts, so groups move whole, and an expert moves only inside its own.
     """
-    load = np.asarray(load, dtype=float)
-    members = np.arange(len(load)).reshape(groups, -1)
-    if groups % ranks == 0:
-        return members[_partition(load[members].sum(1), ranks)].ravel().tolist()
+    present = np.arange(loads.shape[1])
+    members = present.reshape(groups, -1)
     if ranks % groups == 0:
-        return np.concatenate([row[_partition(load[row], ranks // groups)] for row in members]).tolist()
-    return members.ravel().tolist()
-
-
-def _partition(load: NDArray, parts: int) -> NDArray:
-    """Make the best swap between each pair of parts, until none brings a pair closer together."""
-    order = np.arange(len(load)).reshape(parts, -1)
-    improved = True
-    while improved:
-        improved = False
-        for first, second in combinations(order, 2):
-            gap = load[first].sum() - load[second].sum()
-            after = np.abs(gap - 2 * (load[first, None] - load[second]))
-            i, j = np.unravel_index(after.argmin(), after.shape)
-            if after[i, j] < abs(gap) - 1e-9 * load.sum():
-                first[i], second[j] = second[j], first[i]
-                improved = True
-    return order.ravel()
+        # The planner takes each group for a layer, with ranks of its own.
+        places = plan_placement(loads[:, members], ranks=ranks // groups).experts.reshape(groups, -1)
+        order = np.take_along_axis(members, places, 1).ravel()
+    else:
+        # It takes each group for an expert. Every run of ranks that holds whole groups gets an even load.
+        places = plan_placement(loads[:, None, members].sum(-1), ranks=gcd(groups, ranks)).experts
+        order = members[places].ravel()
+    before, after = violations(loads, order, ranks)
+    return order if after < before else present

@@ -43,8 +43,7 @@ class Fitting:
                 raise InputError(
                     f"layer {layer.index} of {self.stream.checkpoint.name} gives NaN or infinity"
                 )
-            self.workspace.put(f"load-{layer.index}", {"load": load})
-            self.workspace.put(f"errors-{layer.index}", self._fit_routing(sample))
+            self.workspace.put(f"survey-{layer.index}", {"load": load, **self._fit_routing(sample)})
             if layer.index == self.stream.checkpoint.moe_layers[-1]:
                 self._select_in_prediction_layers(sample)
             return output

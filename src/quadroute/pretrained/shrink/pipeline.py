@@ -6,26 +6,30 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from quadroute.pretrained.calibration.splits import Texts
 from quadroute.pretrained.calibration.windows import WINDOW
 from quadroute.pretrained.measure.loads import count_loads
 from quadroute.pretrained.measure.quality import document_totals, mean_kl, summarise
-from quadroute.pretrained.measure.ranks import even_order, max_violation, rank_loads
+from quadroute.pretrained.measure.ranks import even_order, violations
 from quadroute.pretrained.measure.speed import measure_speeds
-from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
+from quadroute.pretrained.model.batches import SUPPLEMENT, Batches, Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.streaming import Stream
 from quadroute.pretrained.shrink.budget import Budget
 from quadroute.pretrained.shrink.fitting import Fitting
 from quadroute.pretrained.shrink.plan import Plan
 from quadroute.pretrained.shrink.result import LayerResult, Outcome, StageResult
-from quadroute.pretrained.shrink.resuming import Tensors, Workspace
+from quadroute.pretrained.shrink.resuming import Workspace
 from quadroute.pretrained.shrink.stages import REPAIRS, TITLES, Selection
 from quadroute.pretrained.shrink.stages.base import SteeringStage
 from quadroute.pretrained.shrink.writing import write_checkpoint
 from quadroute.runtime import processes
 from quadroute.runtime.progress import announce
+
+Violations = dict[int, tuple[float, float]]  # of the ranks, before and after reordering, by layer
 
 
 @torch.no_grad()
@@ -37,8 +41,8 @@ def shrink_checkpoint(
     announce("Running the original and choosing experts")
     fitting.survey()
     plan, stages = _keep_what_helps(fitting, held_out) if fitting.shrinks else (Plan(workspace), [])
-    plan, violations = _even_out(stream, plan, texts, ranks) if ranks else (plan, {})
-    layers = [_describe(plan, index, violations.get(index)) for index in stream.checkpoint.moe_layers]
+    plan, gains = _even_out(stream, plan, texts, ranks) if ranks else (plan, {})
+    layers = [_describe(plan, index, gains.get(index)) for index in stream.checkpoint.moe_layers]
 
     announce("Writing the checkpoint and testing it")
     if processes.leads():
@@ -57,15 +61,15 @@ def shrink_checkpoint(
 def _keep_what_helps(fitting: Fitting, held_out: Batches) -> tuple[Plan, list[StageResult]]:
     """A lower error in each layer can make a worse model, so the whole model judges each repair."""
     stream, workspace = fitting.stream, fitting.workspace
-    original = workspace.step("held-out-{rank}", lambda: {"hidden": stream.walk(held_out, "Held-out text")})
+    original = workspace.step("held-out-{rank}", partial(stream.walk, held_out, "Held-out text"))
 
-    def divergence(name: str, plan: Plan) -> Tensors:
+    def divergence(name: str, plan: Plan) -> Tensor:
         hidden = stream.walk(held_out, f"Judging {name}", edit=plan.apply)
-        expected, given = stream.predictions(original["hidden"]), stream.predictions(hidden)
-        return {"kl": torch.tensor(mean_kl(document_totals(expected, given, held_out)))}
+        expected, given = stream.predictions(original), stream.predictions(hidden)
+        return torch.tensor(mean_kl(document_totals(expected, given, held_out)))
 
     def judge(name: str, plan: Plan, best: float) -> StageResult:
-        kl = float(workspace.step(f"judged-{name}", partial(divergence, name, plan))["kl"])
+        kl = float(workspace.step(f"judged-{name}", partial(divergence, name, plan)))
         announce(f"{name}: held-out KL {kl:.4f}, {'kept' if kl < best else 'dropped'}")
         return StageResult(name, kl, kept=kl < best)
 
@@ -81,24 +85,28 @@ def _keep_what_helps(fitting: Fitting, held_out: Batches) -> tuple[Plan, list[St
     return plan, results
 
 
-def _even_out(
-    stream: Stream, plan: Plan, texts: Texts, ranks: int
-) -> tuple[Plan, dict[int, tuple[float, float]]]:
-    text = Batches.of([window for window in texts.calibration if window.source != SUPPLEMENT], stream.device)
-    loads = plan.workspace.step("loads", lambda: {"loads": count_loads(stream, text, plan.apply)})["loads"]
-    orders, violations = {}, {}
-    for index, load in zip(stream.checkpoint.moe_layers, loads.sum(0).cpu().numpy(), strict=True):
-        orders[index] = torch.tensor(order := even_order(load, ranks, stream.checkpoint.groups))
-        violations[index] = tuple(max_violation(rank_loads(each, ranks)) for each in (load, load[order]))
-    return replace(plan, orders=orders), violations
+def _even_out(stream: Stream, plan: Plan, texts: Texts, ranks: int) -> tuple[Plan, Violations]:
+    """Order each layer's experts by the calibration text, and measure the gain on the held-out text."""
+
+    def loads_of(name: str, windows: list[Window]) -> NDArray:
+        batches = Batches.of(windows, stream.device)
+        return plan.workspace.step(name, partial(count_loads, stream, batches, plan.apply)).cpu().numpy()
+
+    seen = loads_of("loads", [window for window in texts.calibration if window.source != SUPPLEMENT])
+    unseen = loads_of("held-out-loads", texts.held_out)
+    orders, gains = {}, {}
+    for place, index in enumerate(stream.checkpoint.moe_layers):
+        order = even_order(seen[:, place], ranks, stream.checkpoint.groups)
+        orders[index], gains[index] = torch.tensor(order), violations(unseen[:, place], order, ranks)
+    return replace(plan, orders=orders), gains
 
 
 def _describe(plan: Plan, index: int, violation: tuple[float, float] | None) -> LayerResult:
-    load, errors = plan.workspace.get(f"load-{index}")["load"], plan.workspace.get(f"errors-{index}")
+    survey = plan.workspace.get(f"survey-{index}")
     return LayerResult(
         index=index,
         kept=plan.layer(index).kept.tolist(),
-        unreached=(load == 0).nonzero()[:, 0].tolist(),
-        errors={name: float(errors[name]) for name in TITLES if name in errors},
+        unreached=(survey["load"] == 0).nonzero()[:, 0].tolist(),
+        errors={name: float(survey[name]) for name in TITLES if name in survey},
         rank_violation=violation,
     )

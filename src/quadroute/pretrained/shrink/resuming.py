@@ -56,11 +56,11 @@ class Workspace:
     def drop(self, name: str) -> None:
         self._path(name).unlink(missing_ok=True)
 
-    def step(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
+    def step(self, name: str, compute: Callable[[], Tensor]) -> Tensor:
         """The step's result, computed only if an earlier run did not finish it."""
         if not self.has(name):
-            self.put(name, compute())
-        return self.get(name)
+            self.put(name, {"result": compute()})
+        return self.get(name)["result"]
 
 
 @contextmanager
