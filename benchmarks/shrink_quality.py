@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
-from quadroute.pretrained.calibration.splits import gather_texts
+from quadroute.pretrained.calibration.splits import TextOptions, gather_texts
 from quadroute.pretrained.calibration.windows import draw
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
@@ -118,8 +118,8 @@ class Comparison:
         return Batches.of(windows, self.device)
 
     def _scores(self):
-        options = {"tokens": SHRINK_TOKENS, "random_share": RANDOM_SHARE, "seed": 0, "device": self.device}
-        windows = gather_texts(self.source, [self.train], **options).calibration
+        options = TextOptions(text=[self.train], tokens=SHRINK_TOKENS)
+        windows = gather_texts(self.source, options, RANDOM_SHARE, self.device).calibration
         return expert_scores(Stream(self.source, self.device), Batches.of(windows, self.device))
 
     def shrink(self, experts, top_k):

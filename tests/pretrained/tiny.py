@@ -5,6 +5,7 @@ import random
 import string
 
 import torch
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -125,3 +126,7 @@ def load(folder, device="cpu"):
     model, problems = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not problems["missing_keys"] and not problems["mismatched_keys"]
     return model.to(device)
+
+
+def tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}

@@ -8,13 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from quadroute.cli.options import TEXT_HELP
 from quadroute.cli.start_up import quick_imports
 
 Model = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
-Text = Annotated[
-    list[Path] | None,
-    Option(metavar="FILE...", help="UTF-8 text, JSON Lines (text or messages), or folders of them."),
-]
+Revision = Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")]
+Text = Annotated[list[Path] | None, Option(metavar="FILE...", help=TEXT_HELP)]
 # An option takes one value, so the rest of `--text a b c` arrives as arguments.
 MoreText = Annotated[list[Path] | None, Argument(hidden=True, metavar="")]
 Ranks = Annotated[int | None, Option(help="Expert-parallel ranks to spread the load over.")]

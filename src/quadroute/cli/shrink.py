@@ -5,8 +5,18 @@ from typing import Annotated
 
 from typer import Option
 
-from quadroute.cli.model_options import Model, MoreText, Ranks, Seed, Text, all_text, show, streaming_imports
-from quadroute.cli.options import Device
+from quadroute.cli.model_options import (
+    Model,
+    MoreText,
+    Ranks,
+    Revision,
+    Seed,
+    Text,
+    all_text,
+    show,
+    streaming_imports,
+)
+from quadroute.cli.options import Column, Device
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 
 
@@ -14,6 +24,7 @@ def command(
     model: Model,
     more_text: MoreText = None,
     text: Text = None,
+    column: Column = None,
     keep_experts: Annotated[int | None, Option(help="Experts left in each layer: a smaller model.")] = None,
     top_k: Annotated[int | None, Option(help="Experts for each token: a faster model.")] = None,
     ranks: Ranks = None,
@@ -22,6 +33,7 @@ def command(
         float, Option(help="Random tokens added for each one of text, to protect what the text does not use.")
     ] = RANDOM_SHARE,
     seed: Seed = 0,
+    revision: Revision = None,
     device: Device = "auto",
     dry_run: Annotated[bool, Option("--dry-run", help="Print sizes and needs, and write nothing.")] = False,
     out: Annotated[Path | None, Option(help="A new or empty folder for the checkpoint.")] = None,
@@ -41,9 +53,11 @@ def command(
         keep_experts=keep_experts,
         top_k=top_k,
         ranks=ranks,
+        column=column,
         tokens=tokens,
         random_share=random_share,
         seed=seed,
+        revision=revision,
         device=device,
         dry_run=dry_run,
     )

@@ -6,7 +6,7 @@ from os import PathLike
 import torch
 
 from quadroute.commands.reports import publish
-from quadroute.pretrained.calibration.splits import windows_to_route
+from quadroute.pretrained.calibration.splits import TextOptions, windows_to_route
 from quadroute.pretrained.calibration.windows import total_tokens
 from quadroute.pretrained.defaults import INSPECT_TOKENS
 from quadroute.pretrained.measure.inspection import Inspection, profile_layers
@@ -18,27 +18,30 @@ from quadroute.report.inspection import inspection_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.output import check_vacant
-from quadroute.text.documents import Paths
+from quadroute.text.sources import Text, find_sources
 
 
 def inspect(
     model: str | PathLike[str],
-    text: Paths | None = None,
+    text: Text | None = None,
     *,
+    column: str | None = None,
     ranks: int | None = None,
     tokens: int = INSPECT_TOKENS,
     seed: int = 0,
+    revision: str | None = None,
     device: str | torch.device = "auto",
     out: str | PathLike[str] | None = None,
 ) -> Inspection:
     """Measure each layer's loads and overlaps, and predict the error of every top-k and expert count."""
     device = pick_device(device)
+    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
     check_vacant(out)
-    source = Checkpoint(model)
+    source = Checkpoint(model, revision)
     if ranks is not None:
         check_ranks(ranks, source.num_experts)
     with processes.joined(device):
-        windows = windows_to_route(source, text, tokens=tokens, seed=seed, device=device)
+        windows = windows_to_route(source, options, device)
         layers = profile_layers(Stream(source, device), Batches.of(windows, device), ranks)
         result = partial(
             Inspection,

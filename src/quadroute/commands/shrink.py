@@ -1,50 +1,46 @@
 """`quadroute.shrink`: a smaller stock checkpoint from a pretrained mixture of experts."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 import torch
 
-from quadroute import __version__
 from quadroute.commands.reports import write_report
 from quadroute.pretrained.calibration.sampling import check_fits
-from quadroute.pretrained.calibration.splits import (
-    FIRST_SHARE,
-    Texts,
-    check_sample,
-    fewest_tokens,
-    gather_texts,
-)
+from quadroute.pretrained.calibration.splits import FIRST_SHARE, TextOptions, Texts, gather_texts
+from quadroute.pretrained.calibration.windows import total_tokens
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.loading import check_weights
 from quadroute.pretrained.model.streaming import Stream
 from quadroute.pretrained.shrink.budget import Budget, resolve_budget
 from quadroute.pretrained.shrink.pipeline import shrink_checkpoint
 from quadroute.pretrained.shrink.result import Shrunk
-from quadroute.pretrained.shrink.resuming import folder_for, open_workspace
-from quadroute.pretrained.shrink.sizes import check_disk, needs_of, size_of
-from quadroute.report.shrinking import shrink_page
+from quadroute.pretrained.shrink.resuming import folder_for, model_stamps, move_into_place, open_workspace
+from quadroute.pretrained.shrink.sizes import check_needs, needs_of, size_of
+from quadroute.report.shrinking import damage_warning, shrink_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_range
 from quadroute.runtime.output import check_vacant, check_writable
 from quadroute.runtime.progress import announce
-from quadroute.text.documents import Paths, find_files
+from quadroute.text.sources import Text, find_sources, stamp
 
 
 def shrink(
     model: str | PathLike[str],
-    text: Paths | None = None,
+    text: Text | None = None,
     *,
     out: str | PathLike[str] | None = None,
     keep_experts: int | None = None,
     top_k: int | None = None,
     ranks: int | None = None,
+    column: str | None = None,
     tokens: int = SHRINK_TOKENS,
     random_share: float = RANDOM_SHARE,
     seed: int = 0,
+    revision: str | None = None,
     device: str | torch.device = "auto",
     dry_run: bool = False,
 ) -> Shrunk:
@@ -52,36 +48,35 @@ def shrink(
 
     `model` is a folder or a hub name. With `ranks`, experts are ordered to even the load of that many
     expert-parallel ranks. A dry run only works out sizes and needs. The same call resumes an interrupted one.
+    If the result is ruined, it is still written, and InputError says so.
     """
-    device, files = pick_device(device), find_files(text)
+    device = pick_device(device)
+    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
+    check_range("random-share", random_share, 0, 1)
     if out is None and not dry_run:
         raise InputError("give --out, a new folder for the smaller checkpoint")
     if out is not None:
         _check_out(Path(out), Path(model))
-    source = Checkpoint(model)
+    source = Checkpoint(model, revision)
     budget = resolve_budget(source, keep_experts, top_k, ranks)
-    check_sample(tokens, seed, fewest=fewest_tokens(source))
-    check_range("random-share", random_share, 0, 1)
-    source.check_weights()
+    options.check_enough(source)
+    check_weights(source)
     result = Shrunk(
         model=source.name,
         folder=None if out is None else Path(out),
         original=size_of(source, Budget.of(source)),
         shrunk=size_of(source, budget),
         needs=needs_of(source, budget, round(tokens * (1 + random_share + FIRST_SHARE))),
-        settings={
-            "text": files,
-            "ranks": ranks,
-            "tokens": tokens,
-            "random_share": random_share,
-            "seed": seed,
-        },
+        settings={**vars(options), "ranks": ranks, "random_share": random_share, "commit": source.commit},
         device=str(device),
     )
     if dry_run:
         return result
     with processes.joined(device):
-        return _run(result, source, budget, device)
+        result = _run(result, source, budget, options, device)
+    if result.outcome and result.outcome.ruined:
+        raise InputError(f"{damage_warning(result.outcome)} The checkpoint and its report are in {out}")
+    return result
 
 
 def _check_out(out: Path, model: Path) -> None:
@@ -94,43 +89,41 @@ def _check_out(out: Path, model: Path) -> None:
         raise InputError(f"{out} cannot be replaced in one step; give --out a folder inside it")
 
 
-def _run(result: Shrunk, source: Checkpoint, budget: Budget, device: torch.device) -> Shrunk:
+def _run(
+    result: Shrunk, source: Checkpoint, budget: Budget, options: TextOptions, device: torch.device
+) -> Shrunk:
     assert result.folder is not None
-    settings, files = result.settings, result.settings["text"]
-    check_disk(result.needs.disk, folder_for(result.folder))
+    out, settings = result.folder.resolve(), result.settings
 
     def gather() -> Texts:
-        options = {name: settings[name] for name in ("tokens", "random_share", "seed")}
-        return gather_texts(source, files, device=device, **options)
+        return gather_texts(source, options, settings["random_share"], device)
 
     # Text is refused before anything is written. Sampled text is slow to make, so it is a step of the work.
-    texts = gather() if files else None
-    if not files:
+    given = gather() if options.text else None
+    if given is None:
         check_fits(source, device)
+    needs = needs_of(source, budget, total_tokens(given.calibration)) if given else result.needs
+    check_needs(needs, source, folder_for(out), device)
     stream = Stream(source, device)
     job = {
         **settings,
-        "text": _stamps(files),
-        "model": _stamps([source.folder / "config.json", *source.weight_files]),
+        **model_stamps(source),
+        "text": list(map(stamp, options.text)),
         "keep_experts": budget.experts,
         "top_k": budget.top_k,
         "processes": processes.world_size(),
-        "version": __version__,
     }
-    with open_workspace(result.folder, job, device) as workspace:
-        leads = processes.leads()
-        texts = Texts.unpacked(
-            workspace.step("texts", lambda: (texts or gather()).packed() if leads else torch.empty(0))
-        )
-        _announce_text(texts.counts()["calibration"], settings["tokens"])
-        folder = workspace.folder / "checkpoint"
+    with open_workspace(out, job, device) as workspace:
+        packed = workspace.step("texts", lambda: processes.from_leader(lambda: (given or gather()).packed()))
+        texts, folder = Texts.unpacked(packed), workspace.folder / "checkpoint"
+        _announce_text(texts.counts()["calibration"], options.tokens)
         outcome = shrink_checkpoint(stream, budget, texts, workspace, ranks=settings["ranks"], folder=folder)
         finished = replace(result, tokens=texts.counts(), outcome=outcome)
         # Every process must have finished reading the checkpoint before it moves.
         processes.wait_for_all()
-        if leads:
+        if processes.leads():
             write_report(folder, "shrink", finished, shrink_page)
-            folder.rename(result.folder.resolve())
+            move_into_place(folder, out)
     return finished
 
 
@@ -139,7 +132,3 @@ def _announce_text(found: int, wanted: int) -> None:
     advice = "raise --tokens" if found >= wanted else "give more text, or leave out --text to sample it"
     warning = f", which is little: for a better model, {advice}" if found < SHRINK_TOKENS // 4 else ""
     announce(f"Calibrating on {found:,} tokens{warning}")
-
-
-def _stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]

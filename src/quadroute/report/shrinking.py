@@ -4,7 +4,7 @@ from statistics import mean
 
 from matplotlib.axes import Axes
 
-from quadroute.pretrained.shrink.result import Outcome, Shrunk
+from quadroute.pretrained.shrink.result import HEAVY_KL, Outcome, Shrunk
 from quadroute.pretrained.shrink.stages import TITLES
 from quadroute.report.evaluation import describe_quality, quality_table
 from quadroute.report.inspection import numbers
@@ -52,6 +52,15 @@ def outcome_tables(outcome: Outcome) -> list[Table]:
     ]
 
 
+def damage_warning(outcome: Outcome) -> str:
+    kl, agreement = outcome.quality.kl.value, outcome.quality.top1_agreement.value
+    return (
+        f"The model is {'ruined' if outcome.ruined else 'badly damaged'}: on the test text its KL divergence "
+        f"from the original is {kl:.1f} nats a token, and they pick the same next token {agreement:.0%} of "
+        "the time. Keep more experts or a higher top-k, or calibrate on more text."
+    )
+
+
 def notes(result: Shrunk) -> list[str]:
     """What a user should know before serving the checkpoint."""
     found, experts = [], result.shrunk.experts
@@ -62,6 +71,8 @@ def notes(result: Shrunk) -> list[str]:
         )
     if result.outcome is None or result.tokens is None:
         return found
+    if not result.outcome.quality.kl.value < HEAVY_KL:
+        found.insert(0, damage_warning(result.outcome))
     if result.tokens["calibration"] < 0.9 * result.settings["tokens"]:
         found.append(
             f"The text gave only {result.tokens['calibration']:,} of the {result.settings['tokens']:,} "

@@ -7,7 +7,6 @@ from tokenizers.processors import TemplateProcessing
 from quadroute.pretrained.calibration.supplement import first_tokens, supplement
 from quadroute.pretrained.calibration.windows import draw, total_tokens
 from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
-from quadroute.runtime.errors import InputError
 from quadroute.text.documents import Document, read_documents
 from tests.pretrained.tiny import prose, tiny_tokenizer
 
@@ -58,6 +57,9 @@ def test_every_window_opens_with_the_start_token_of_a_tokenizer_that_has_one(tex
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<end> $A", None, [("<end>", 256)])
     [windows] = drawn(read_documents(text), [512], tokenizer)
     assert {(window.ids[0], window.ids.count(256), len(window.ids)) for window in windows} == {(256, 1, 64)}
+    assert drawn([Document("<end>rendered")], [512], tokenizer) == drawn(
+        [Document("rendered")], [512], tokenizer
+    )
 
 
 def test_only_the_assistant_is_scored_even_when_it_echoes_the_user_or_the_template():
@@ -74,26 +76,34 @@ def test_a_judged_budget_counts_the_assistants_tokens_up_to_four_times_the_cost(
     assert sum(sum(window.scored) for window in judged) >= scored and total_tokens(judged) <= cost + 100
 
 
-def test_a_conversation_with_no_answer_is_left_out():
-    assert drawn([chat("anyone?")], [2048]) == [[]]
+def test_a_conversation_with_no_answer_calibrates_and_is_not_judged():
+    documents = [chat("anyone?"), chat("hi", "ho")] * 20
+    fitted, judged = draw(documents, tiny_tokenizer(), CONFIG, budgets=[2048], judged=[2048], seed=0)
+    assert len(fitted) + len(judged) == 40 and judged and all(any(window.scored) for window in judged)
+    assert draw(documents[:1], tiny_tokenizer(), CONFIG, judged=[2048], seed=0) == [[]]
 
 
-@pytest.mark.parametrize(
-    ("template", "cause"), [(None, "no chat template"), ("{{ raise_exception('no way') }}", "'hi'.*no way")]
-)
-def test_a_conversation_that_cannot_be_rendered_is_refused(template, cause):
+def test_questions_alone_are_judged_on_every_token():
+    fitted, judged = draw(
+        [chat("anyone?")] * 4, tiny_tokenizer(), CONFIG, budgets=[128], judged=[128], seed=0
+    )
+    assert len(fitted) == len(judged) == 2 and all(judged[0].scored[1:])
+
+
+def test_with_no_chat_template_a_conversation_is_read_as_its_transcript(capsys):
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = template
-    with pytest.raises(InputError, match=cause):
-        drawn([chat("hi", "ho")], [2048], tokenizer)
+    tokenizer.chat_template = None
+    [[window]] = drawn(read_documents([{"question": "hi", "answer": "ho"}]), [2048], tokenizer)
+    assert tokenizer.decode(window.ids) == "user: hi\nassistant: ho\n"
+    assert "no chat template" in capsys.readouterr().err
 
 
 def test_the_supplement_brings_unseen_tokens_and_the_chat_template(text):
     [windows], tokenizer = drawn(read_documents(text), [2048]), tiny_tokenizer()
-    plain, conversation = supplement(windows, tokenizer, count=2, length=256, seed=0)
+    plain, conversation = supplement(windows, tokenizer, vocab_size=200, count=2, length=256, seed=0)
     assert len(set(plain.ids) - {token for window in windows for token in window.ids}) > 40
     assert "<assistant>" in tokenizer.decode(conversation.ids)
-    assert not any(plain.scored + conversation.scored)
+    assert max(plain.ids) < 200 and not any(plain.scored + conversation.scored)
 
 
 def test_first_tokens_take_no_padding_and_count_in_early_layers_only(text):

@@ -7,7 +7,7 @@ import torch
 import quadroute as qr
 from quadroute.cli import main
 from quadroute.pretrained.measure.quality import summarise
-from tests.pretrained.tiny import conversations, load, save, tiny_model, tiny_tokenizer, write_chat
+from tests.pretrained.tiny import conversations, load, prose, save, tiny_model, tiny_tokenizer, write_chat
 
 
 @pytest.mark.parametrize("family", ["olmoe", "llama"])
@@ -57,3 +57,17 @@ def test_intervals_are_as_wide_as_the_spread_between_documents():
     totals[:, 1] *= 1 + 0.1 * torch.randn(100)
     kl = summarise(totals).kl
     assert kl.high - kl.low == pytest.approx(2 * 1.96 * float(totals[:, 1].std()) / 500 / 10, rel=0.1)
+
+
+def test_rows_in_python_and_a_named_column_among_blank_files_score_alike(saved, tmp_path):
+    models, lines = [str(saved("mixtral")), str(saved("olmoe"))], prose(500).splitlines()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/rows.jsonl").write_text("".join(json.dumps({"body": line}) + "\n" for line in lines))
+    (tmp_path / "data/blank.txt").write_text("\n")
+    assert (
+        main(["evaluate", *models, f"--text={tmp_path / 'data'}", "--column=body", f"--out={tmp_path / 'a'}"])
+        == 0
+    )
+    [from_file] = json.loads((tmp_path / "a/results.json").read_text())["files"].values()
+    [from_list] = qr.evaluate(*models, lines, out=tmp_path / "b").files.values()
+    assert (from_file["documents"], from_file["kl"]["value"]) == (10, from_list.kl.value)

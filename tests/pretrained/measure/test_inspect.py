@@ -1,14 +1,17 @@
 import json
 
+import numpy as np
 import pytest
 import torch
 
 import quadroute as qr
 from quadroute.cli import main
-from quadroute.pretrained.calibration.splits import gather_windows
+from quadroute.pretrained.calibration.splits import TextOptions, windows_to_route
+from quadroute.pretrained.measure import inspection
+from quadroute.pretrained.measure.loads import record_loads
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.report.inspection import budget_table
-from tests.pretrained.tiny import save, tiny_model
+from tests.pretrained.tiny import load, prose, save, tiny_model
 
 
 def test_loads_are_the_stock_routers_and_planted_faults_are_found(text, tmp_path, device):
@@ -22,7 +25,7 @@ def test_loads_are_the_stock_routers_and_planted_faults_are_found(text, tmp_path
 
     chosen = []
     block.router.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
-    [windows] = gather_windows(Checkpoint(source), [text], budgets=[1024], seed=0, device=device)
+    windows = windows_to_route(Checkpoint(source), TextOptions(text=[text], tokens=1024), device)
     model(torch.tensor([window.ids for window in windows]))
     load, layer = torch.bincount(chosen[0].flatten(), minlength=8), result.layers[1]
     assert layer.load == load.tolist() and layer.rank_load == load.view(2, 4).sum(1).tolist()
@@ -51,3 +54,26 @@ def test_the_command_skips_dense_layers_and_keeps_markup_as_text(text, tmp_path,
     page = (out / "report.html").read_text()
     assert "&lt;b&gt;[red]" in page and "<b>" not in page and page.count("<img") == 5
     assert main(["inspect", str(source), f"--text={text}", f"--out={out}"]) == 1
+
+
+def test_a_gain_for_ranks_is_measured_on_windows_that_the_plan_did_not_see(
+    saved, text, tmp_path, monkeypatch
+):
+    planned, plan = [], inspection.even_order
+    monkeypatch.setattr(inspection, "even_order", lambda *given: planned.append(given[0]) or plan(*given))
+    layer = qr.inspect(saved("mixtral"), text, tokens=1024, ranks=2, out=tmp_path / "out").layers[0]
+    unseen, order = np.array(layer.load) - planned[0].sum(0), plan(planned[0], 2, 1)
+    expected = [load.reshape(2, 4).sum(1).max() / (unseen.sum() / 2) - 1 for load in (unseen, unseen[order])]
+    assert unseen.sum() == 3 * 512 and layer.rank_violation == pytest.approx(expected)
+
+
+def test_recorded_loads_are_the_stock_routers_window_by_window(saved, device):
+    rows = [{"body": line[: 20 + number]} for number, line in enumerate(prose(600).splitlines())]
+    checkpoint, model, chosen = Checkpoint(saved("deepseek_v3")), load(saved("deepseek_v3")), []
+    loads = record_loads(checkpoint, rows, column="body", tokens=512, device=device)
+    assert (loads.counts.shape, loads.layers, loads.total_layers, loads.groups) == ((12, 2, 8), [1, 2], 3, 2)
+    model.model.layers[2].mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
+    for row in rows:
+        model(torch.tensor([checkpoint.tokenizer.encode(row["body"] + "\n")]))
+    expected = [experts.flatten().bincount(minlength=8).tolist() for experts in chosen]
+    assert sorted(loads.counts[:, 1].tolist()) == sorted(expected)

@@ -119,7 +119,7 @@ def test_too_little_text(refused, tmp_path):
 
 def test_too_little_disk(refused, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    refused("GiB of disk")
+    refused("of disk")
 
 
 def test_sampling_from_a_model_too_large_for_memory_asks_for_text(refused, monkeypatch):

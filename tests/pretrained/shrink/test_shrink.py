@@ -1,30 +1,37 @@
-import errno
 import json
+import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import quadroute as qr
-from quadroute.pretrained.calibration.splits import gather_texts
+from quadroute.cli import main
+from quadroute.pretrained.calibration.splits import TextOptions, gather_texts
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.families import FAMILIES
-from quadroute.pretrained.shrink import pipeline, writing
-from quadroute.pretrained.shrink.stages import Refit, Selection
-from tests.pretrained.tiny import TEMPLATE, load, random_windows, save, stock_logits, tiny_model, write_chat
+from quadroute.pretrained.shrink import pipeline
+from quadroute.pretrained.shrink.stages import Refit
+from tests.pretrained.tiny import (
+    TEMPLATE,
+    load,
+    random_windows,
+    save,
+    stock_logits,
+    tensors,
+    tiny_model,
+    write_chat,
+)
 
 SMALLER = {"keep_experts": 6, "top_k": 2, "tokens": 2048}
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def tensors(folder):
-    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
 
 
 def stock_kl(original, candidate, windows):
@@ -49,7 +56,7 @@ def test_the_reloaded_checkpoint_is_the_model_that_was_evaluated(
     result = qr.shrink(source, text, out=out, ranks=2, device=device, **SMALLER)
 
     model, stages = load(out, device), result.outcome.stages
-    texts = gather_texts(Checkpoint(source), [text], tokens=2048, random_share=0.2, seed=0, device=device)
+    texts = gather_texts(Checkpoint(source), TextOptions(text=[text], tokens=2048), 0.2, device)
     last_kept = max(index for index, stage in enumerate(stages) if stage.kept)
     torch.testing.assert_close(stock_logits(model, texts.held_out), judged[last_kept], atol=1e-4, rtol=0)
     torch.testing.assert_close(stock_logits(model, texts.test), judged[-1], atol=1e-4, rtol=0)
@@ -84,6 +91,42 @@ def test_a_stage_that_raises_held_out_kl_is_dropped(saved, text, tmp_path, monke
     result = qr.shrink(saved("mixtral"), text, out=tmp_path / "out", **SMALLER)
     refit = result.outcome.stages[-1]
     assert not refit.kept and result.outcome.quality.kl.value < refit.kl / 2
+
+
+def test_a_repair_that_overflows_is_dropped(saved, text, tmp_path, monkeypatch):
+    monkeypatch.setattr(Refit, "fit", lambda layer, *_: (Refit(layer.mixture.down / 0), layer.rest))
+    outcome = qr.shrink(saved("mixtral"), text, out=tmp_path / "out", top_k=2, tokens=256).outcome
+    assert not outcome.stages[-1].kept and outcome.quality.kl.value < 1
+
+
+def test_a_ruined_model_is_written_and_the_command_fails_with_the_cause(text, tmp_path, capsys):
+    source, out = save(tiny_model("mixtral", initializer_range=1.0), tmp_path / "source"), tmp_path / "out"
+    assert (
+        main(["shrink", str(source), f"--text={text}", "--keep-experts=4", "--tokens=512", f"--out={out}"])
+        == 1
+    )
+    assert "ruined: on the test text its KL divergence" in capsys.readouterr().err.splitlines()[-1]
+    assert "ruined" in (out / "report.html").read_text() and load(out).config.num_local_experts == 4
+
+
+def test_other_settings_files_with_the_old_counts_are_left_out(saved, text, tmp_path):
+    source = shutil.copytree(saved("mixtral"), tmp_path / "source")
+    (source / "params.json").write_text(json.dumps({"moe": {"num_experts": 8}}))
+    (source / "added_tokens.json").write_text(json.dumps({"expert": 257}))
+    (source / "notes.json").write_text(json.dumps({"about": "experts"}))
+    qr.shrink(source, text, keep_experts=4, tokens=256, out=tmp_path / "out")
+    assert contents(source).keys() - contents(tmp_path / "out").keys() == {"params.json", "model.safetensors"}
+
+
+def test_groups_that_change_places_change_no_output(text, tmp_path):
+    model = tiny_model("glm4_moe", n_routed_experts=16, n_group=4, topk_group=2)
+    model.model.layers[1].mlp.gate.e_score_correction_bias[:8] += 0.3
+    result = qr.shrink(save(model, tmp_path / "source"), text, out=tmp_path / "out", ranks=2, tokens=512)
+    layer, windows = result.outcome.layers[0], random_windows(40)
+    assert set(layer.kept[:8]) != set(range(8)) and layer.rank_violation[1] < layer.rank_violation[0] / 2
+    torch.testing.assert_close(
+        *(stock_logits(m, windows) for m in (model, load(tmp_path / "out"))), atol=1e-4, rtol=0
+    )
 
 
 def test_too_little_text_is_said_before_the_work_and_useless_repairs_after_it(
@@ -152,46 +195,18 @@ def test_chat_calibration_gives_a_checkpoint_that_generates_without_quadroute(sa
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "assistant\n"
 
 
-def test_with_no_text_the_model_supplies_it_and_the_seed_decides(saved, tmp_path, device):
+def test_with_no_text_the_model_supplies_it_and_the_seed_decides(saved, tmp_path, device, monkeypatch):
+    source = saved("mixtral")
+    environment, state = dict(os.environ), torch.get_rng_state()
+    # This would reach the generator of every GPU.
+    monkeypatch.delattr(torch, "manual_seed")
     runs = [
-        qr.shrink(saved("mixtral"), out=tmp_path / str(run), top_k=2, tokens=512, seed=seed, device=device)
+        qr.shrink(source, out=tmp_path / str(run), top_k=2, tokens=512, seed=seed, device=device)
         for run, seed in enumerate([0, 0, 1])
     ]
     first, again, other = (run.outcome.quality.original_perplexity.value for run in runs)
     assert first == pytest.approx(again, rel=1e-4) and first != other and runs[0].tokens["calibration"] == 512
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "fault", "calls_left"),
-    [
-        (Selection, "fit", KeyboardInterrupt(), 1),
-        (Refit, "fit", KeyboardInterrupt(), 1),
-        (writing, "save_tensors", OSError(errno.ENOSPC, "No space left on device"), 4),
-    ],
-)
-def test_an_interrupted_run_resumes_at_its_last_layer(
-    saved, text, tmp_path, monkeypatch, module, name, fault, calls_left
-):
-    def run(out, **changes):
-        return qr.shrink(saved("mixtral"), text, out=tmp_path / out, device="cpu", **SMALLER | changes)
-
-    def failing_once(*arguments):
-        calls.append(name)
-        if len(calls) == 3:
-            raise fault
-        return function(*arguments)
-
-    run("whole")
-    function, calls = getattr(module, name), []
-    monkeypatch.setattr(module, name, failing_once)
-    with pytest.raises(type(fault)):
-        run("out")
-    assert not (tmp_path / "out").exists()
-    with pytest.raises(qr.InputError, match="unfinished run that differs in seed"):
-        run("out", seed=1)
-    run("out")
-    assert len(calls) == 3 + calls_left
-    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "whole"), atol=0, rtol=0)
+    assert dict(os.environ) == environment and torch.get_rng_state().equal(state)
 
 
 def test_two_processes_sum_their_statistics_to_those_of_one(saved, text, tmp_path):

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from math import ceil
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +10,9 @@ from transformers import GenerationConfig
 from quadroute.pretrained.calibration.windows import opening, window_length
 from quadroute.pretrained.model.batches import Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.runtime.device import GIB, free_memory
-from quadroute.runtime.errors import InputError
+from quadroute.pretrained.model.loading import load_whole
+from quadroute.pretrained.model.memory import check_memory, whole_bytes
+from quadroute.pretrained.model.streaming import finite_logits
 from quadroute.runtime.progress import track
 
 # Decoding is bound by reading the weights, so many short sequences cost far less than a few long ones.
@@ -23,13 +23,8 @@ _FIRST_WORDS = "The In A I We How What Once 1 # import def Let { // <"
 
 
 def check_fits(checkpoint: Checkpoint, device: torch.device) -> None:
-    weights = sum(entry.size for entry in checkpoint.entries.values()) * checkpoint.dtype.itemsize
-    needed, free = 1.5 * weights, free_memory(device)
-    if needed > free:
-        raise InputError(
-            f"sampling text from {checkpoint.name} needs about {needed / GIB:.1f} GiB on {device}, and "
-            f"{free / GIB:.1f} GiB is free; give --text, which needs memory for one layer only"
-        )
+    advice = "give --text, which needs memory for one layer only"
+    check_memory(1.5 * whole_bytes(checkpoint), device, f"sampling text from {checkpoint.name}", advice)
 
 
 def sample_windows(
@@ -44,13 +39,15 @@ def sample_windows(
         for word in _FIRST_WORDS.split()
     ]
     prompts = torch.tensor([starts[i % len(starts)] for i in range(sum(counts))], device=device)
-    rows = _continued(checkpoint.load_whole(device), prompts, length, seed)
-    windows = (Window(ids, [False] + [True] * (len(ids) - 1), source) for source, ids in enumerate(rows))
+    checkpoint.check_tokens(token for start in starts for token in start)
+    rows = _continued(checkpoint, prompts, length, seed)
+    windows = (Window.scored_in_full(ids, source) for source, ids in enumerate(rows))
     return [[next(windows) for _ in range(count)] for count in counts]
 
 
-def _continued(model: Any, prompts: Tensor, length: int, seed: int) -> list[list[int]]:
+def _continued(checkpoint: Checkpoint, prompts: Tensor, length: int, seed: int) -> list[list[int]]:
     """`generate` would sample from the global generators, so we draw each token and make it the best."""
+    model = load_whole(checkpoint, prompts.device)
     batches, rows = prompts.tensor_split(ceil(len(prompts) / _BATCH)), []
     generator = torch.Generator(prompts.device).manual_seed(seed)
     # With no end token, a document that ends is followed by another, as in pretraining.
@@ -59,7 +56,7 @@ def _continued(model: Any, prompts: Tensor, length: int, seed: int) -> list[list
 
         def draw(_: Tensor, logits: Tensor) -> Tensor:
             next(steps, None)
-            drawn = torch.multinomial(logits.softmax(-1), 1, generator=generator)
+            drawn = torch.multinomial(finite_logits(logits, checkpoint).softmax(-1), 1, generator=generator)
             return torch.zeros_like(logits).scatter_(1, drawn, 1)
 
         for batch in batches:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, dataclass
 from math import ceil
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,15 +12,35 @@ from quadroute.pretrained.calibration.supplement import first_tokens, supplement
 from quadroute.pretrained.calibration.windows import draw, total_tokens, window_length
 from quadroute.pretrained.model.batches import SUPPLEMENT, Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.loading import check_weights
+from quadroute.pretrained.model.memory import check_memory, streaming_bytes
 from quadroute.runtime.errors import InputError, check_count
 from quadroute.runtime.limits import MAX_SEED
-from quadroute.text.documents import Paths, find_files, read_documents
+from quadroute.text.documents import read_documents
+from quadroute.text.sources import Source
 
 MIN_TOKENS = 128
 MAX_TOKENS = 1 << 22
 FIRST_SHARE = 1 / 16  # windows of one token, for each token of text
 _MIN_TOKENS_PER_EXPERT = 16
 _HELD_OUT_TOKENS = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions:
+    """What to read, and how much of it. With no `text`, the model writes its own."""
+
+    text: list[Source]
+    column: str | None = None
+    tokens: int
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("tokens", self.tokens, MIN_TOKENS, MAX_TOKENS)
+        check_count("seed", self.seed, 0, MAX_SEED)
+
+    def check_enough(self, checkpoint: Checkpoint) -> None:
+        check_count("tokens", self.tokens, _fewest_tokens(checkpoint), MAX_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -45,60 +64,56 @@ class Texts:
         return cls(**{name: [Window(**window) for window in part] for name, part in parts.items()})
 
 
-def fewest_tokens(checkpoint: Checkpoint) -> int:
+def _fewest_tokens(checkpoint: Checkpoint) -> int:
     return max(MIN_TOKENS, ceil(_MIN_TOKENS_PER_EXPERT * checkpoint.num_experts / checkpoint.top_k))
 
 
-def check_sample(tokens: int, seed: int, *, fewest: int = MIN_TOKENS) -> None:
-    check_count("tokens", tokens, fewest, MAX_TOKENS)
-    check_count("seed", seed, 0, MAX_SEED)
-
-
-def gather_windows(
-    checkpoint: Checkpoint, files: list[Path], *, budgets: list[int], seed: int, device: torch.device
-) -> list[list[Window]]:
-    """Windows from the files, or with none from the model. The first budget calibrates; the others judge."""
-    if not files:
-        check_fits(checkpoint, device)
-        return sample_windows(checkpoint, budgets=budgets, seed=seed, device=device)
-    tokenizer, config = checkpoint.tokenizer, checkpoint.config
-    sets = draw(read_documents(files), tokenizer, config, budgets=budgets[:1], judged=budgets[1:], seed=seed)
-    found, needed = total_tokens(sets[0]), fewest_tokens(checkpoint)
-    if found < needed or not all(sets):
-        raise InputError(
-            f"too little text: it gives {found:,} calibration tokens in {sum(map(len, sets))} windows; "
-            f"this model needs {needed:,} or more, from {len(budgets)} or more passages of a few thousand "
-            "characters, rows, or conversations with an answer"
-        )
-    return sets
-
-
-def windows_to_route(
-    checkpoint: Checkpoint, text: Paths | None, *, tokens: int, seed: int, device: torch.device
-) -> list[Window]:
-    """For a job that runs the model once and judges nothing."""
-    files = find_files(text)
-    check_sample(tokens, seed, fewest=fewest_tokens(checkpoint))
-    checkpoint.check_weights()
-    return gather_windows(checkpoint, files, budgets=[tokens], seed=seed, device=device)[0]
+def windows_to_route(checkpoint: Checkpoint, options: TextOptions, device: torch.device) -> list[Window]:
+    """Check and read all that a job needs, if it runs the model once and judges nothing."""
+    options.check_enough(checkpoint)
+    check_weights(checkpoint)
+    [windows] = _gather_windows(checkpoint, options, [], device)
+    needed = streaming_bytes(checkpoint, total_tokens(windows))
+    check_memory(needed, device, f"running {checkpoint.name}", "lower --tokens, or use a larger device")
+    return windows
 
 
 def gather_texts(
-    checkpoint: Checkpoint,
-    files: list[Path],
-    *,
-    tokens: int,
-    random_share: float,
-    seed: int,
-    device: torch.device,
+    checkpoint: Checkpoint, options: TextOptions, random_share: float, device: torch.device
 ) -> Texts:
-    judged = max(tokens // 16, min(tokens // 4, _HELD_OUT_TOKENS))
-    budgets = [tokens, judged, judged]
-    text, held_out, test = gather_windows(checkpoint, files, budgets=budgets, seed=seed, device=device)
-    length = window_length(checkpoint.config, tokens)
-    count = ceil(random_share * total_tokens(text) / length)
-    windows = text + supplement(text, checkpoint.tokenizer, count=count, length=length, seed=seed)
-    windows += first_tokens(
-        windows, checkpoint.tokenizer, count=int(FIRST_SHARE * total_tokens(text)), seed=seed
+    judged = max(options.tokens // 16, min(options.tokens // 4, _HELD_OUT_TOKENS))
+    text, held_out, test = _gather_windows(checkpoint, options, [judged, judged], device)
+    tokenizer, seed, length = (
+        checkpoint.tokenizer,
+        options.seed,
+        window_length(checkpoint.config, options.tokens),
     )
+    count = ceil(random_share * total_tokens(text) / length)
+    windows = text + supplement(
+        text, tokenizer, vocab_size=checkpoint.vocab_size, count=count, length=length, seed=seed
+    )
+    windows += first_tokens(windows, tokenizer, count=int(FIRST_SHARE * total_tokens(text)), seed=seed)
+    checkpoint.check_tokens(max(window.ids) for window in windows)
     return Texts(windows, held_out, test)
+
+
+def _gather_windows(
+    checkpoint: Checkpoint, options: TextOptions, judged: list[int], device: torch.device
+) -> list[list[Window]]:
+    """Windows to calibrate on, and then a set for each of the `judged` counts of tokens."""
+    if not options.text:
+        check_fits(checkpoint, device)
+        return sample_windows(checkpoint, budgets=[options.tokens, *judged], seed=options.seed, device=device)
+    documents, tokenizer = read_documents(options.text, options.column), checkpoint.tokenizer
+    sets = draw(
+        documents, tokenizer, checkpoint.config, budgets=[options.tokens], judged=judged, seed=options.seed
+    )
+    checkpoint.check_tokens(max(window.ids) for windows in sets for window in windows)
+    found, needed = total_tokens(sets[0]), _fewest_tokens(checkpoint)
+    if found < needed or not all(sets):
+        raise InputError(
+            f"too little text: it gives {found:,} calibration tokens in {sum(map(len, sets))} windows; "
+            f"this model needs {needed:,} or more, from {len(sets)} or more passages of a few thousand "
+            "characters, rows, or conversations with an answer"
+        )
+    return sets

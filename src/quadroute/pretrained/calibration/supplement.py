@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
-from quadroute.pretrained.calibration.conversations import render
+from quadroute.pretrained.calibration.conversations import render_chat
 from quadroute.pretrained.calibration.windows import opening
 from quadroute.pretrained.model.batches import SUPPLEMENT, Window
 
@@ -19,14 +19,17 @@ _SINGLE_BYTES = 512
 _PHRASE_TOKENS = (8, 64)
 
 
-def supplement(text: Sequence[Window], tokenizer: Any, *, count: int, length: int, seed: int) -> list[Window]:
+def supplement(
+    text: Sequence[Window], tokenizer: Any, *, vocab_size: int, count: int, length: int, seed: int
+) -> list[Window]:
     """`count` windows. With a chat template, every other one is a conversation."""
     chance = random.Random(seed)
-    tokens = _ordinary_tokens(tokenizer)
+    tokens = [token for token in _ordinary_tokens(tokenizer) if token < vocab_size]
     odds = list(accumulate(1 / (token + _ZIPF_OFFSET) for token in tokens))
     spoken = [
         token for window in text for token, scored in zip(window.ids, window.scored, strict=True) if scored
     ]
+    spoken = spoken or [token for window in text for token in window.ids]
 
     def phrase() -> str:
         size, start = chance.randint(*_PHRASE_TOKENS), chance.randrange(len(spoken))
@@ -67,4 +70,4 @@ def _ordinary_tokens(tokenizer: Any) -> list[int]:
 def _conversation(phrase: Callable[[], str], tokenizer: Any, length: int) -> list[int]:
     turns = length // _PHRASE_TOKENS[1] + 1
     messages = [{"role": role, "content": phrase()} for _ in range(turns) for role in ("user", "assistant")]
-    return tokenizer.encode(render(messages, tokenizer), add_special_tokens=False, verbose=False)
+    return tokenizer.encode(render_chat(messages, tokenizer, {}), add_special_tokens=False, verbose=False)

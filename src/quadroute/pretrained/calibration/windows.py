@@ -7,6 +7,7 @@ from typing import Any
 
 from quadroute.pretrained.calibration.conversations import encode_conversation
 from quadroute.pretrained.model.batches import Window
+from quadroute.runtime.progress import announce
 from quadroute.text.documents import Document
 
 WINDOW = 512
@@ -38,26 +39,42 @@ def draw(
     """One set of windows for each of `budgets`, then of `judged`. No passage or conversation feeds two sets.
 
     `budgets` count every token, and `judged` those that are scored. Text that cannot fill them all is shared
-    out in their proportions.
+    out in their proportions. A conversation with no answer has nothing to score, so it feeds only `budgets`.
     """
     wanted = [*budgets, *judged]
     worths = [_length] * len(budgets) + [_evidence] * len(judged)
     length = window_length(config, max(wanted))
-    longest = min(length * WINDOWS_PER_CONVERSATION, getattr(config, "max_position_embeddings", length))
-    # Twice what is needed, because some conversations have no answer within their first `longest` tokens.
+    # Twice what is needed, because some conversations have no answer before they are cut.
     passages = _reservoir(_passages(documents, length), 2 * sum(wanted), length, seed)
+    sources = _encoded(passages, tokenizer, config, length)
+    if budgets and not any(any(windows[0].scored) for windows in sources):
+        # Questions alone can still calibrate a model, which is then judged on all of their tokens.
+        sources = [[Window.scored_in_full(window.ids, window.source)] for [window] in sources]
     shares: list[list[list[Window]]] = [[] for _ in wanted]
     filled = [0.0] * len(wanted)
-    for source, passage in enumerate(passages):
-        if passage.messages is None:
-            windows = _plain_windows(passage.text, tokenizer, length, source)
-        else:
-            windows = [Window(*encode_conversation(passage.messages, tokenizer, longest), source)]
-        if windows := [window for window in windows if any(window.scored)]:
-            emptiest = filled.index(min(filled))
+    for windows in sources:
+        if takers := range(len(wanted) if any(windows[0].scored) else len(budgets)):
+            emptiest = min(takers, key=filled.__getitem__)
             shares[emptiest].append(windows)
             filled[emptiest] += worths[emptiest](windows[0]) / wanted[emptiest]
     return list(map(_take, shares, wanted, worths))
+
+
+def _encoded(passages: list[Document], tokenizer: Any, config: Any, length: int) -> list[list[Window]]:
+    """The windows of each passage that has two tokens or more."""
+    longest = min(length * WINDOWS_PER_CONVERSATION, getattr(config, "max_position_embeddings", length))
+    if not tokenizer.chat_template and any(passage.messages for passage in passages):
+        announce('The model has no chat template, so conversations are read as plain "role: words" text')
+    sources = []
+    for source, passage in enumerate(passages):
+        if passage.messages and tokenizer.chat_template:
+            encoded = encode_conversation(passage.messages, passage.variables, tokenizer, longest)
+            windows = [Window(*encoded, source)]
+        else:
+            windows = [Window.scored_in_full(ids, source) for ids in _runs(passage.text, tokenizer, length)]
+        if windows := [window for window in windows if len(window.ids) > 1]:
+            sources.append(windows)
+    return sources
 
 
 def _length(window: Window) -> int:
@@ -111,9 +128,13 @@ def opening(tokenizer: Any) -> list[int]:
     return [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
 
 
-def _plain_windows(text: str, tokenizer: Any, length: int, source: int) -> list[Window]:
+def _runs(text: str, tokenizer: Any, length: int) -> Iterator[list[int]]:
+    """Each opens with the start token once, even in a text that a template has already put it in."""
     ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    first = opening(tokenizer)
-    step = length - len(first)
-    runs = [first + ids[start : start + step] for start in range(0, len(ids), step)]
-    return [Window(run, [False] + [True] * (len(run) - 1), source) for run in runs]
+    first, start = opening(tokenizer), 0
+    while start < len(ids):
+        if [ids[start]] == first:
+            start += 1
+        stop = start + length - len(first)
+        yield first + ids[start:stop]
+        start = stop

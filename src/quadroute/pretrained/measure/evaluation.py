@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, dropwhile
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from quadroute.pretrained.calibration.splits import TextOptions
 from quadroute.pretrained.calibration.windows import draw
 from quadroute.pretrained.measure.quality import Quality, document_totals, summarise
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.streaming import HEAD_TOKENS, Stream
+from quadroute.pretrained.model.loading import check_weights, load_whole
+from quadroute.pretrained.model.memory import check_memory, streaming_bytes, whole_bytes
+from quadroute.pretrained.model.streaming import HEAD_TOKENS, Stream, finite_logits
+from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import announce, track
-from quadroute.text.documents import read_documents
+from quadroute.text.documents import source_documents
 
 Predictor = Callable[[Batches], Iterator[Tensor]]
 
@@ -28,35 +33,57 @@ class Evaluation:
 
 
 @torch.no_grad()
-def evaluate_files(
-    original: Checkpoint,
-    candidate: Checkpoint,
-    files: list[Path],
-    *,
-    tokens: int,
-    seed: int,
-    device: torch.device,
+def evaluate_sources(
+    original: Checkpoint, candidate: Checkpoint, options: TextOptions, device: torch.device
 ) -> dict[str, Quality]:
     _check_comparable(original, candidate)
-    samples = {}
-    for path in files:
-        [windows] = draw(
-            read_documents(path), original.tokenizer, original.config, judged=[tokens], seed=seed
-        )
-        if not windows:
-            raise InputError(f"{path} has no token to score; a conversation needs an assistant's turn")
-        samples[str(path)] = Batches.of(windows, device)
-    first, second = predictor(original, device), predictor(candidate, device)
+    samples = _samples(original, options, device)
+    longest = max(len(batches.ids) for batches in samples.values()) * processes.world_size()
+    needed = sum(_memory(model, longest) for model in (original, candidate))
+    check_memory(needed, device, "comparing these models", "lower --tokens, or use a larger device")
+    first, second = _predictor(original, device), _predictor(candidate, device)
     results = {}
     for name, batches in samples.items():
         announce(f"{name}: scoring {int(batches.predicts.sum()):,} tokens")
-        results[name] = summarise(document_totals(first(batches), second(batches), batches))
+        expected = (finite_logits(logits, original) for logits in first(batches))
+        given = (finite_logits(logits, candidate) for logits in second(batches))
+        results[name] = summarise(document_totals(expected, given, batches))
     return results
 
 
+def _samples(model: Checkpoint, options: TextOptions, device: torch.device) -> dict[str, Batches]:
+    """A source with no text is passed over: a folder of source code often holds empty files."""
+    samples = {}
+    for source in options.text:
+        documents = dropwhile(lambda each: each.text.isspace(), source_documents(source, options.column))
+        if (first := next(documents, None)) is None:
+            continue
+        [windows] = draw(
+            chain([first], documents),
+            model.tokenizer,
+            model.config,
+            judged=[options.tokens],
+            seed=options.seed,
+        )
+        if not windows:
+            raise InputError(f"{source} has no token to score; a conversation needs an assistant's turn")
+        model.check_tokens(max(window.ids) for window in windows)
+        samples[str(source)] = Batches.of(windows, device)
+    if not samples:
+        raise InputError(f"{options.text[0]}: there is no text to read")
+    return samples
+
+
+def _memory(checkpoint: Checkpoint, tokens: int) -> int:
+    """Two streamed models take turns, so each counts half of what it needs while it runs."""
+    if not checkpoint.streams:
+        return whole_bytes(checkpoint)
+    check_weights(checkpoint)
+    return streaming_bytes(checkpoint, tokens, layers=1, states=2)
+
+
 def _check_comparable(original: Checkpoint, candidate: Checkpoint) -> None:
-    sizes = [model.config.get_text_config().vocab_size for model in (original, candidate)]
-    if sizes[0] != sizes[1] or (
+    if original.vocab_size != candidate.vocab_size or (
         candidate.has_tokenizer and candidate.tokenizer.get_vocab() != original.tokenizer.get_vocab()
     ):
         raise InputError(
@@ -65,12 +92,12 @@ def _check_comparable(original: Checkpoint, candidate: Checkpoint) -> None:
         )
 
 
-def predictor(checkpoint: Checkpoint, device: torch.device) -> Predictor:
+def _predictor(checkpoint: Checkpoint, device: torch.device) -> Predictor:
     """Logits at the scored positions. A family that we know streams; any other model is loaded whole."""
     if checkpoint.streams:
         stream = Stream(checkpoint, device)
         return lambda batches: stream.predictions(stream.walk(batches, checkpoint.name))
-    model = checkpoint.load_whole(device)
+    model = load_whole(checkpoint, device)
 
     def predict(batches: Batches) -> Iterator[Tensor]:
         waiting: list[Tensor] = []

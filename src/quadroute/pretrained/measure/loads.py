@@ -6,12 +6,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from quadroute.pretrained.calibration.splits import windows_to_route
+from quadroute.pretrained.calibration.splits import TextOptions, windows_to_route
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.streaming import Edit, MoELayer, Stream, unedited
 from quadroute.runtime import processes
-from quadroute.text.documents import Paths
+from quadroute.text.sources import Text, find_sources
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,17 @@ class ExpertLoads:
 
 
 def record_loads(
-    checkpoint: Checkpoint, text: Paths | None, *, tokens: int, seed: int = 0, device: torch.device
+    checkpoint: Checkpoint,
+    text: Text | None,
+    *,
+    column: str | None = None,
+    tokens: int,
+    seed: int = 0,
+    device: torch.device,
 ) -> ExpertLoads:
     """Route about `tokens` tokens of `text`, or with None, of text that the model writes."""
-    windows = windows_to_route(checkpoint, text, tokens=tokens, seed=seed, device=device)
+    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
+    windows = windows_to_route(checkpoint, options, device)
     stream = Stream(checkpoint, device)
     counts = count_loads(stream, Batches.of(windows, device)).numpy()
     return ExpertLoads(counts, checkpoint.moe_layers, len(stream), checkpoint.groups, checkpoint.top_k)

@@ -23,6 +23,10 @@ class Window:
     scored: list[bool]
     source: int
 
+    @classmethod
+    def scored_in_full(cls, ids: list[int], source: int) -> "Window":
+        return cls(ids, [False] + [True] * (len(ids) - 1), source)
+
 
 @dataclass(frozen=True)
 class Batches:

@@ -1,4 +1,4 @@
-"""Vet a Hugging Face checkpoint, and read its tensors a few at a time under their names in memory."""
+"""A Hugging Face checkpoint: its config, its tokenizer, and its tensors under their names in memory."""
 
 import json
 import re
@@ -16,12 +16,13 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoT
 
 from quadroute import _compat
 from quadroute.pretrained.model.families import FAMILIES, Family, family_of
-from quadroute.pretrained.model.hub import bars_on_terminal_only
 from quadroute.pretrained.model.weight_files import StoredModel
 from quadroute.runtime.errors import InputError
 
 _loading = _compat.model_loading()
-_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
 def layer_of(name: str) -> int | None:
@@ -33,8 +34,8 @@ def layer_of(name: str) -> int | None:
 class Checkpoint(StoredModel):
     """A stored model, read by transformers' own config classes and conversion mapping."""
 
-    def __init__(self, model: str | PathLike[str]) -> None:
-        super().__init__(model)
+    def __init__(self, model: str | PathLike[str], revision: str | None = None) -> None:
+        super().__init__(model, revision)
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{self.name} has no config.json, so it is not a transformers checkpoint")
         try:
@@ -42,13 +43,16 @@ class Checkpoint(StoredModel):
             self.model_type = self.settings["model_type"]
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.name}: config.json is not JSON with a model_type ({error})") from error
-        if self.model_type not in CONFIG_MAPPING:
+        if str(self.model_type) not in CONFIG_MAPPING:
             raise InputError(
                 f"{self.name}: transformers does not know model type {self.model_type!r}, "
                 "and quadroute runs no remote code"
             )
         try:
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            # A config may name kernels that are not installed, or that would be downloaded and run.
+            self.config = AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=False, attn_implementation=None, experts_implementation=None
+            )
         except (ValueError, OSError, StrictDataclassError) as error:
             raise InputError(f"{self.name}: transformers rejects config.json: {error}") from error
 
@@ -98,15 +102,26 @@ class Checkpoint(StoredModel):
             raise InputError(f"{self.name} has no tokenizer files")
         try:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except (ValueError, OSError) as error:
+        except Exception as error:  # `tokenizers` raises nothing narrower
             raise InputError(f"{self.name}: transformers cannot load the tokenizer: {error}") from error
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def check_tokens(self, ids: Iterable[int]) -> None:
+        """A tokenizer may have been given tokens that the embedding never was."""
+        if (largest := max(ids, default=0)) >= self.vocab_size:
+            raise InputError(
+                f"{self.name}: its tokenizer gives {self.tokenizer.decode([largest])!r} the id {largest:,}, "
+                f"but its vocabulary has {self.vocab_size:,} tokens; resize the embedding, or take that "
+                "token out of the text"
+            )
 
     @cached_property
     def dtype(self) -> torch.dtype:
         """The type that transformers would load the model in."""
-        return (
-            self.config.dtype or _FLOATS[next(e.dtype for e in self.entries.values() if e.dtype in _FLOATS)]
-        )
+        return self.config.dtype or FLOATS[next(e.dtype for e in self.entries.values() if e.dtype in FLOATS)]
 
     @cached_property
     def skeleton(self) -> Any:
@@ -141,32 +156,15 @@ class Checkpoint(StoredModel):
         """For each name on disk, the name in memory. Tensors stored one per expert share theirs."""
         return {key: _loading.rename_source_key(key, *self._transforms)[0] for key in self.entries}
 
-    def check_weights(self) -> None:
-        """Refuse weights that are missing, of another size than the config says, or not floating point."""
-        if not self.moe_layers:
-            raise InputError(f"{self.name} is dense: none of its layers has routed experts")
-        sizes: dict[str, int] = {}
-        wanted = dict(self.skeleton.named_parameters())
-        for key, entry in self.entries.items():
-            name = self.names[key]
-            sizes[name] = sizes.get(name, 0) + entry.size
-            if name in wanted and entry.dtype not in _FLOATS:
-                raise InputError(
-                    f"{self.name} is quantised ({key} is {entry.dtype}); start from 16-bit weights"
-                )
-        for name, parameter in wanted.items():
-            if sizes.get(name, 0) != parameter.numel():
-                raise InputError(
-                    f"{self.name} does not match its config: {name} should hold {parameter.numel():,} "
-                    f"numbers, and holds {sizes.get(name, 0):,}"
-                )
-
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Tensors under their names and layouts in memory. Names that the checkpoint lacks are left out."""
         wanted = set(names)
+        return self.converted(self.read_stored(key for key, name in self.names.items() if name in wanted))
+
+    def converted(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """From names and layouts on disk to those in memory. `stored` is emptied on the way."""
         converters = {pattern: step for step in self._transforms[1] for pattern in step.source_patterns}
         tensors, pending = {}, {}
-        stored = self.read_stored(key for key, name in self.names.items() if name in wanted)
         for key in list(stored):
             name, pattern = _loading.rename_source_key(key, *self._transforms)
             if pattern is None:
@@ -184,13 +182,3 @@ class Checkpoint(StoredModel):
         if name in self.entries:
             return {name: tensor}
         return _loading.revert_weight_conversion(self.skeleton, {name: tensor})
-
-    def load_whole(self, device: torch.device) -> Any:
-        """The stock model with all its weights."""
-        self.fetch_weights()
-        options = {"use_safetensors": True, "trust_remote_code": False}
-        try:
-            with bars_on_terminal_only():
-                return AutoModelForCausalLM.from_pretrained(self.folder, **options).to(device).eval()
-        except (ImportError, ValueError) as error:
-            raise InputError(f"transformers cannot load {self.name}: {error}") from error

@@ -15,14 +15,31 @@ from torch import Tensor, nn
 
 from quadroute import _compat
 from quadroute.pretrained.model.batches import Batches
-from quadroute.pretrained.model.checkpoint import Checkpoint
+from quadroute.pretrained.model.checkpoint import EMBEDDING, HEAD, Checkpoint
+from quadroute.pretrained.model.loading import check_weights
 from quadroute.pretrained.model.mixture import Mixture
+from quadroute.runtime import processes
+from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import track
 
 MIXTURE_TOKENS = 8192
 HEAD_TOKENS = 128
 
 Edit = Callable[[int, Mixture], Mixture]
+
+
+class NotFiniteError(InputError):
+    @classmethod
+    def at(cls, place: str, dtype: torch.dtype) -> "NotFiniteError":
+        overflow = 'float16 overflows at 65,504; try "dtype": "bfloat16" in its config.json'
+        cause = overflow if dtype == torch.float16 else "its weights are damaged"
+        return cls(f"{place} gives NaN or infinity: {cause}")
+
+
+def finite_logits(logits: Tensor, checkpoint: Checkpoint) -> Tensor:
+    if not logits.isfinite().all():
+        raise NotFiniteError.at(f"the output of {checkpoint.name}", checkpoint.dtype)
+    return logits
 
 
 def unedited(index: int, mixture: Mixture) -> Mixture:
@@ -55,6 +72,7 @@ def _swapped(module: Any, name: str, substitute: nn.Module) -> Iterator[Any]:
 class MoELayer:
     """A layer, run as far as its routed experts. Its output is `rest + gain * mixture(inputs)`."""
 
+    model: str
     index: int
     mixture: Mixture
     gain: float
@@ -69,6 +87,9 @@ class MoELayer:
         """The output, which overwrites `rest`."""
         for total, x in zip(self.rest.split(MIXTURE_TOKENS), self.inputs.split(MIXTURE_TOKENS), strict=True):
             total.add_(self.mixture(x), alpha=self.gain)
+        # Every process must learn of it, or the others would wait for the one that stopped.
+        if not all(processes.gathered(bool(self.rest.isfinite().all()))):
+            raise NotFiniteError.at(f"layer {self.index} of {self.model}", self.rest.dtype)
         return self.rest
 
 
@@ -77,7 +98,7 @@ class Stream:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.family, self.device = checkpoint, checkpoint.family, device
-        checkpoint.check_weights()
+        check_weights(checkpoint)
         self.model = deepcopy(checkpoint.skeleton).requires_grad_(False)
         self._empty_layers = self.model.model.layers
         self.model.model.layers = nn.ModuleList(_StandIn(lambda x: x) for _ in self._empty_layers)
@@ -99,7 +120,10 @@ class Stream:
 
     def _load_ends(self) -> None:
         tensors = self._read(self.model, "")
-        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+        # A model that ties the two may store either.
+        tensors = (
+            dict.fromkeys((EMBEDDING, HEAD), tensors[EMBEDDING if EMBEDDING in tensors else HEAD]) | tensors
+        )
         self.model.load_state_dict(tensors, assign=True)
         # Rotary tables are computed, not stored, so the skeleton's are empty.
         self.model.model.rotary_emb = type(self.model.model.rotary_emb)(self.model.config).to(self.device)
@@ -151,7 +175,9 @@ class Stream:
                     rest[span] = self.run_stock(module, index, hidden[span], length)
                     inputs[span] = experts.given
             gain = getattr(self.model.config, "residual_multiplier", 1.0)
-            return visit(MoELayer(index, edit(index, self.mixture(module)), gain, rest, inputs))
+            return visit(
+                MoELayer(self.checkpoint.name, index, edit(index, self.mixture(module)), gain, rest, inputs)
+            )
 
         done, hidden = after or (-1, self.embed(batches.ids))
         for index in track(range(done + 1, len(self)), description):

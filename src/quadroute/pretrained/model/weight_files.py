@@ -1,25 +1,29 @@
 """The files of a checkpoint, in a folder or on the hub, and the tensors as they are stored there."""
 
 import json
-from collections.abc import Iterable
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import get_safetensors_metadata, snapshot_download
+from huggingface_hub import HfApi
 from huggingface_hub.errors import NotASafetensorsRepoError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from quadroute import _compat
-from quadroute.pretrained.model.hub import hub_access
+from quadroute.pretrained.model.hub import download, hub_access, open_snapshot
+from quadroute.runtime.device import GIB
 from quadroute.runtime.errors import InputError
 
 # What travels with the weights: configs, tokenizer, chat templates, licence. Never code or pickles.
 COMPANIONS = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
-TEMPLATES = "additional_chat_templates"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
@@ -36,27 +40,49 @@ class Entry:
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def bytes(self) -> int:
+        """Types are named for their bits, as in BF16 and F8_E4M3. BOOL takes a byte."""
+        bits = re.search(r"\d+", self.dtype)
+        return self.size * (int(bits[0]) if bits else 8) // 8
 
-def _file_entries(path: Path) -> dict[str, Entry]:
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt", backend="pread") as file:
-            headers = {key: file.get_slice(key) for key in file.offset_keys()}
-            return {key: Entry(path, tuple(h.get_shape()), h.get_dtype()) for key, h in headers.items()}
+            yield file
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is missing, damaged or cut short: {error}") from error
+
+
+def _file_entries(path: Path) -> dict[str, Entry]:
+    with _opened(path) as file:
+        headers = {key: file.get_slice(key) for key in file.offset_keys()}
+        return {key: Entry(path, tuple(h.get_shape()), h.get_dtype()) for key, h in headers.items()}
 
 
 class StoredModel:
     """Opening one fetches all but its weights, which are fetched on first use."""
 
-    def __init__(self, model: str | PathLike[str]) -> None:
-        self.name = str(model)
+    def __init__(self, model: str | PathLike[str], revision: str | None = None) -> None:
+        self.name = f"{model}@{revision}" if revision else str(model)
         self.folder = Path(model)
-        self.on_hub = not self.folder.is_dir()
-        if self.on_hub:
-            # The snapshot's folder is named for its commit, which pins every later download.
-            with hub_access(self.name):
-                self.folder = Path(snapshot_download(self.name, allow_patterns=list(COMPANIONS)))
+        self.repository = None if self.folder.is_dir() else str(model)
+        if self.repository is not None:
+            self.folder = open_snapshot(self.repository, revision, COMPANIONS, name=self.name)
+        elif revision:
+            raise InputError(f"{model} is a folder, and only a model on the hub has revisions")
+
+    @property
+    def commit(self) -> str | None:
+        """A snapshot's folder is named for its commit, which pins every later download."""
+        return self.folder.name if self.repository else None
+
+    @property
+    def companions(self) -> list[Path]:
+        patterns = (*COMPANIONS, "additional_chat_templates/*.jinja")
+        return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -65,7 +91,7 @@ class StoredModel:
             return [self.folder / SINGLE_FILE]
         try:
             names = json.loads((self.folder / INDEX).read_bytes())["weight_map"].values()
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{self.name}: {INDEX} is not JSON with a weight_map ({error})") from error
         return [self.folder / Path(name).name for name in sorted(set(names))]
 
@@ -73,35 +99,40 @@ class StoredModel:
     def absent(self) -> list[Path]:
         return [path for path in self.weight_files if not path.exists()]
 
-    def fetch_weights(self) -> None:
-        if self.on_hub and self.absent:
-            with hub_access(self.name):
-                names = [path.name for path in self.absent]
-                snapshot_download(self.name, revision=self.folder.name, allow_patterns=names)
-        if self.absent == [self.folder / SINGLE_FILE]:
-            raise InputError(self._no_safetensors)
-
     @property
-    def _no_safetensors(self) -> str:
-        return f"{self.name} has no safetensors weights; pickled ones can run code, so they are never read"
+    def download_bytes(self) -> int:
+        absent = set(self.absent)
+        return sum(entry.bytes for entry in self.entries.values() if entry.file in absent)
+
+    def fetch_weights(self) -> None:
+        if self.repository is None or not self.absent:
+            return
+        if (needed := self.download_bytes) > (free := shutil.disk_usage(self.folder).free):
+            raise InputError(
+                f"downloading {self.name} needs {needed / GIB:.2f} GiB of disk in {self.folder}, and "
+                f"{free / GIB:.2f} GiB is free; free some, or move the cache with HF_HOME"
+            )
+        download(self.repository, self.commit, [path.name for path in self.absent], name=self.name)
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
         """Every tensor, by its name on disk. Of weights still on the hub, only the headers are fetched."""
-        if self.on_hub and self.absent:
-            entries = self._hub_entries()
+        if self.repository and self.absent:
+            entries = self._hub_entries(self.repository)
         else:
-            self.fetch_weights()
-            entries = {key: entry for path in self.weight_files for key, entry in _file_entries(path).items()}
+            files = [] if self.absent == [self.folder / SINGLE_FILE] else self.weight_files
+            entries = {key: entry for path in files for key, entry in _file_entries(path).items()}
+        if not entries:
+            raise InputError(
+                f"{self.name} has no safetensors weights; pickled ones can run code, so are never read"
+            )
         # Experts that are stored one by one are stacked in this order, so 2 must come before 10.
         return {key: entries[key] for key in sorted(entries, key=_compat.model_loading().dot_natural_key)}
 
-    def _hub_entries(self) -> dict[str, Entry]:
-        try:
-            with hub_access(self.name):
-                files = get_safetensors_metadata(self.name, revision=self.folder.name).files_metadata
-        except NotASafetensorsRepoError as error:
-            raise InputError(self._no_safetensors) from error
+    def _hub_entries(self, repository: str) -> dict[str, Entry]:
+        files = {}
+        with hub_access(self.name), suppress(NotASafetensorsRepoError):
+            files = HfApi().get_safetensors_metadata(repository, revision=self.commit).files_metadata
         return {
             key: Entry(self.folder / Path(name).name, tuple(tensor.shape), tensor.dtype)
             for name, file in files.items()
@@ -114,6 +145,6 @@ class StoredModel:
         keys = list(keys)
         tensors: dict[str, Tensor] = {}
         for path in {self.entries[key].file for key in keys}:
-            with safe_open(path, "pt", backend="pread") as file:
+            with _opened(path) as file:
                 tensors |= {key: file.get_tensor(key) for key in keys if self.entries[key].file == path}
         return {key: tensors[key] for key in keys}

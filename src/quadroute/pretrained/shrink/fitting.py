@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.measure.overlap import candidates_needed, squared_norms
+from quadroute.pretrained.measure.overlap import candidates_needed
 from quadroute.pretrained.measure.sample import pooled_overlap, sample_positions
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.streaming import Edit, MoELayer, Stream, unedited
@@ -16,7 +16,6 @@ from quadroute.pretrained.shrink.resuming import Tensors, Workspace
 from quadroute.pretrained.shrink.stages import REPAIRS, Selection
 from quadroute.pretrained.shrink.stages.base import RoutingStage, SteeringStage
 from quadroute.runtime import processes
-from quadroute.runtime.errors import InputError
 
 _ORIGINAL = "original"
 
@@ -39,10 +38,6 @@ class Fitting:
             load = processes.summed(layer.mixture.gate.load(layer.inputs[self.batches.real]))
             sample = layer.at(sample_positions(self.batches, self._counted(layer)))
             output = layer.finish()
-            if not processes.summed(squared_norms(output).sum()).isfinite():
-                raise InputError(
-                    f"layer {layer.index} of {self.stream.checkpoint.name} gives NaN or infinity"
-                )
             self.workspace.put(f"survey-{layer.index}", {"load": load, **self._fit_routing(sample)})
             if layer.index == self.stream.checkpoint.moe_layers[-1]:
                 self._select_in_prediction_layers(sample)

@@ -17,7 +17,7 @@ from quadroute.pretrained.measure.ranks import even_order, violations
 from quadroute.pretrained.measure.speed import measure_speeds
 from quadroute.pretrained.model.batches import SUPPLEMENT, Batches, Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.streaming import Stream
+from quadroute.pretrained.model.streaming import NotFiniteError, Stream, finite_logits
 from quadroute.pretrained.shrink.budget import Budget
 from quadroute.pretrained.shrink.fitting import Fitting
 from quadroute.pretrained.shrink.plan import Plan
@@ -64,14 +64,21 @@ def _keep_what_helps(fitting: Fitting, held_out: Batches) -> tuple[Plan, list[St
     original = workspace.step("held-out-{rank}", partial(stream.walk, held_out, "Held-out text"))
 
     def divergence(name: str, plan: Plan) -> Tensor:
-        hidden = stream.walk(held_out, f"Judging {name}", edit=plan.apply)
-        expected, given = stream.predictions(original), stream.predictions(hidden)
-        return torch.tensor(mean_kl(document_totals(expected, given, held_out)))
+        try:
+            hidden = stream.walk(held_out, f"Judging {name}", edit=plan.apply)
+        except NotFiniteError:
+            # A repair that overflows is dropped like any other that does harm.
+            if plan.repairs:
+                return torch.tensor(torch.inf)
+            raise
+        expected = (finite_logits(logits, stream.checkpoint) for logits in stream.predictions(original))
+        return torch.tensor(mean_kl(document_totals(expected, stream.predictions(hidden), held_out)))
 
     def judge(name: str, plan: Plan, best: float) -> StageResult:
         kl = float(workspace.step(f"judged-{name}", partial(divergence, name, plan)))
-        announce(f"{name}: held-out KL {kl:.4f}, {'kept' if kl < best else 'dropped'}")
-        return StageResult(name, kl, kept=kl < best)
+        kept = not plan.repairs or kl < best
+        announce(f"{name}: held-out KL {kl:.4f}, {'kept' if kept else 'dropped'}")
+        return StageResult(name, kl, kept=kept)
 
     plan = Plan(workspace)
     results = [judge(Selection.name, plan, best=torch.inf)]
@@ -80,7 +87,7 @@ def _keep_what_helps(fitting: Fitting, held_out: Batches) -> tuple[Plan, list[St
             announce(f"Running the changed model to {kind.title}")
             fitting.steer(kind, plan)
         trial = replace(plan, repairs=[*plan.repairs, kind])
-        results.append(judge(kind.name, trial, best=min(result.kl for result in results)))
+        results.append(judge(kind.name, trial, best=min(each.kl for each in results if each.kept)))
         plan = trial if results[-1].kept else plan
     return plan, results
 

@@ -8,6 +8,10 @@ from quadroute.pretrained.measure.quality import Quality
 from quadroute.pretrained.measure.speed import Speed
 from quadroute.pretrained.shrink.sizes import Needs, Size
 
+# KL divergence on the test text, in nats a token. Each nat multiplies perplexity by about e.
+HEAVY_KL = 1.0
+RUINOUS_KL = 2.0
+
 
 @dataclass(frozen=True)
 class StageResult:
@@ -32,6 +36,10 @@ class Outcome:
     quality: Quality  # of the written checkpoint, on the test text
     original_speed: Speed
     speed: Speed
+
+    @property
+    def ruined(self) -> bool:
+        return not self.quality.kl.value <= RUINOUS_KL
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,6 @@
 """A folder beside the output that keeps finished steps, so that an interrupted run can resume."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from quadroute import __version__
+from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.shrink.stages.base import Stage
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError, advice_on_stop
-from quadroute.runtime.output import claimed, holds_anything, remove_temporary_files, write_text
-from quadroute.runtime.tensor_files import save_tensors
+from quadroute.runtime.output import check_vacant, claimed, holds_anything, remove_temporary_files, write_text
+from quadroute.runtime.tensor_files import load_checked, save_checked
+from quadroute.text.sources import stamp
 
 FORMAT = 2
 Tensors = dict[str, Tensor]
@@ -25,6 +28,12 @@ SomeStage = TypeVar("SomeStage", bound=Stage)
 def folder_for(out: Path) -> Path:
     out = out.resolve()
     return out.with_name(f"{out.name}.partial")
+
+
+def model_stamps(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What changes when the model does. The tokenizer and its template count, as the saved text is tokens."""
+    contents = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in checkpoint.companions}
+    return {"weights": list(map(stamp, checkpoint.weight_files)), "config or tokenizer": contents}
 
 
 class Workspace:
@@ -40,11 +49,15 @@ class Workspace:
         return all(processes.gathered(self._path(name).exists()))
 
     def get(self, name: str) -> Tensors:
-        return load_file(self._path(name), str(self.device), backend="pread")
+        try:
+            tensors, _ = load_checked(self._path(name))
+        except (InputError, FileNotFoundError) as error:
+            raise _damaged(self._path(name)) from error
+        return {key: tensor.to(self.device) for key, tensor in tensors.items()}
 
     def put(self, name: str, tensors: Tensors) -> None:
         if "{rank}" in name or processes.leads():
-            save_tensors(tensors, self._path(name))
+            save_checked(tensors, self._path(name))
         processes.wait_for_all()
 
     def get_stage(self, kind: type[SomeStage], layer: int) -> SomeStage:
@@ -68,7 +81,9 @@ def open_workspace(out: Path, job: Mapping[str, Any], device: torch.device) -> I
     """Start or resume the work for `job`. The folder is removed once the block has finished."""
     folder = folder_for(out)
     with ExitStack() as locks:
-        processes.from_leader(lambda: _claim(folder, {"format": FORMAT, **job}, locks))
+        processes.from_leader(
+            lambda: _claim(folder, {"format": FORMAT, "version": __version__, **job}, locks)
+        )
         with advice_on_stop(f"the same command resumes from {folder}"):
             yield Workspace(folder, device)
         processes.wait_for_all()
@@ -85,10 +100,33 @@ def _claim(folder: Path, job: dict[str, Any], locks: ExitStack) -> None:
     locks.enter_context(claimed(folder, "shrink"))
     if not record.exists():
         write_text(record, json.dumps(job))
-    earlier, job = json.loads(record.read_bytes()), json.loads(json.dumps(job))
+    try:
+        earlier = dict(json.loads(record.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise _damaged(record) from error
+    if any(earlier.get(key) != job[key] for key in ("format", "version")):
+        raise InputError(
+            f"{folder} holds an unfinished run of another version of quadroute; "
+            "finish it with that version, or remove the folder to start again"
+        )
+    job = json.loads(json.dumps(job))
     if changed := [key for key in job if earlier.get(key) != job[key]]:
         raise InputError(
             f"{folder} holds an unfinished run that differs in {', '.join(changed)}; "
             "repeat that run's command, remove the folder, or choose another --out"
         )
     remove_temporary_files(folder)
+
+
+def _damaged(path: Path) -> InputError:
+    """Later steps were built on this one, so it cannot be made again alone."""
+    return InputError(f"{path} is missing or damaged; remove {path.parent} to start again")
+
+
+def move_into_place(finished: Path, out: Path) -> None:
+    """An empty `out` goes first, because Windows cannot rename a folder onto another."""
+    with claimed(out, "shrink"):
+        check_vacant(out)
+        remove_temporary_files(out)
+    out.rmdir()
+    finished.rename(out)

@@ -1,14 +1,16 @@
 """Parameter counts, and the disk and memory that a run needs, from the tensors' headers alone."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from quadroute.pretrained.model.checkpoint import Checkpoint, layer_of
+from quadroute.pretrained.model.memory import check_memory, streaming_bytes
 from quadroute.pretrained.shrink.budget import Budget
+from quadroute.runtime import processes
 from quadroute.runtime.device import GIB
-from quadroute.runtime.errors import InputError
-from quadroute.runtime.output import nearest_existing
+from quadroute.runtime.output import check_disk, nearest_existing
 
 _RUNTIME = 0.7 * GIB  # Python, torch, transformers and the solver's kernels
 
@@ -23,7 +25,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Needs:
-    """Estimated bytes, at their peak."""
+    """Estimated bytes, at their peak. The disk includes any download, and memory is for each process."""
 
     disk: int
     memory: int
@@ -43,30 +45,28 @@ def size_of(checkpoint: Checkpoint, budget: Budget) -> Size:
 
 def needs_of(checkpoint: Checkpoint, budget: Budget, tokens: int) -> Needs:
     config, itemsize = checkpoint.config, checkpoint.dtype.itemsize
-    layers: dict[int | None, int] = {}
-    for key, entry in checkpoint.entries.items():
-        index = layer_of(checkpoint.names[key])
-        layers[index] = layers.get(index, 0) + entry.size * itemsize
-    ends = layers.pop(None)
     neurons = getattr(config, "moe_intermediate_size", config.intermediate_size)
     down = budget.experts * neurons * config.hidden_size
-    hidden = tokens * config.hidden_size * itemsize
+    refit = 4 * (7 * down + 2 * budget.experts * neurons**2)
+    refit += tokens * budget.top_k * neurons * itemsize // processes.launched_count()
+    memory = _RUNTIME + streaming_bytes(checkpoint, tokens, layers=3, states=10) + refit
 
-    solver = 4 * (7 * down + 2 * budget.experts * neurons**2)
-    activations = 10 * hidden + tokens * budget.top_k * neurons * itemsize
-    memory = _RUNTIME + ends + 3 * max(layers.values()) + solver + activations
     # The workspace holds the original's hidden states and the refitted matrices of every layer.
+    hidden = tokens * config.hidden_size * itemsize
     work = config.num_hidden_layers * (hidden + down * itemsize) + 2 * hidden
-    return Needs(size_of(checkpoint, budget).parameters * itemsize + work, round(memory))
+    stored, before = sum(entry.bytes for entry in checkpoint.entries.values()), Budget.of(checkpoint)
+    written = stored * size_of(checkpoint, budget).parameters // size_of(checkpoint, before).parameters
+    return Needs(disk=checkpoint.download_bytes + work + written, memory=round(memory))
 
 
-def check_disk(needed: int, workspace: Path) -> None:
-    """What an interrupted run has already written counts toward the need."""
+def check_needs(needs: Needs, checkpoint: Checkpoint, workspace: Path, device: torch.device) -> None:
+    """What an interrupted run has written is taken off, and so is a download that goes to another disk."""
+    check_memory(
+        needs.memory - _RUNTIME,
+        device,
+        f"shrinking {checkpoint.name}",
+        "lower --tokens, or use a larger device",
+    )
     written = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())
-    nearest = nearest_existing(workspace)
-    free = shutil.disk_usage(nearest).free
-    if needed - written > free:
-        raise InputError(
-            f"this run needs {(needed - written) / GIB:.2f} GiB of disk in {nearest}, "
-            f"and {free / GIB:.2f} GiB is free"
-        )
+    shares_disk = checkpoint.folder.stat().st_dev == nearest_existing(workspace).stat().st_dev
+    check_disk(workspace, needs.disk - written - (0 if shares_disk else checkpoint.download_bytes))

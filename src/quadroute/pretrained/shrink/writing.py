@@ -8,19 +8,20 @@ from pathlib import Path
 
 from torch import Tensor
 
-from quadroute.pretrained.model.checkpoint import Checkpoint, layer_of
+from quadroute.pretrained.model.checkpoint import EXPERT_NUMBER, Checkpoint, layer_of
 from quadroute.pretrained.model.families import FAMILIES
 from quadroute.pretrained.model.mixture import Mixture
 from quadroute.pretrained.model.streaming import Stream
-from quadroute.pretrained.model.weight_files import COMPANIONS, INDEX, TEMPLATES
+from quadroute.pretrained.model.weight_files import INDEX
 from quadroute.pretrained.shrink.budget import Budget
 from quadroute.pretrained.shrink.plan import Plan
 from quadroute.pretrained.shrink.resuming import Tensors
 from quadroute.runtime.output import write_text
-from quadroute.runtime.progress import track
+from quadroute.runtime.progress import announce, track
 from quadroute.runtime.tensor_files import save_tensors
 
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+_ALWAYS_COPIED = re.compile("token|vocab|tekken|template|generation")
+_KEY_ON_EXPERTS = re.compile(rb'"\w*(expert|moe)\w*"\s*:')
 
 
 def write_checkpoint(stream: Stream, budget: Budget, plan: Plan, folder: Path) -> None:
@@ -43,7 +44,7 @@ def write_checkpoint(stream: Stream, budget: Budget, plan: Plan, folder: Path) -
         save_tensors(tensors, folder / file)
         weight_map |= dict.fromkeys(tensors, file)
         total_size += sum(tensor.nbytes for tensor in tensors.values())
-    _copy_companions(source.folder, folder)
+    _copy_companions(source, folder)
     _write_json({"metadata": {"total_size": total_size}, "weight_map": weight_map}, folder / INDEX)
     _write_json(_settings(source, budget), folder / "config.json")
 
@@ -54,9 +55,9 @@ def _keep_experts(source: Checkpoint, tensors: Tensors, kept: Tensor) -> Tensors
     routed = re.compile(rf"\.{source.family.block}\.(experts|{source.family.router})\.")
     smaller = {}
     for key, tensor in tensors.items():
-        if number := _EXPERT_NUMBER.search(key):
+        if number := EXPERT_NUMBER.search(key):
             if number[0] in places:
-                smaller[_EXPERT_NUMBER.sub(places[number[0]], key)] = tensor
+                smaller[EXPERT_NUMBER.sub(places[number[0]], key)] = tensor
         elif routed.search(source.names[key]) and tensor.shape[:1] == (source.num_experts,):
             smaller[key] = tensor[kept]
         else:
@@ -81,13 +82,18 @@ def _settings(source: Checkpoint, budget: Budget) -> dict[str, object]:
     return settings | dict.fromkeys(top_k_keys, budget.top_k)
 
 
-def _copy_companions(source: Path, folder: Path) -> None:
-    for pattern in (*COMPANIONS, f"{TEMPLATES}/*.jinja"):
-        for path in source.glob(pattern):
-            if path.is_file() and not path.name.endswith(".index.json"):
-                target = folder / path.relative_to(source)
-                target.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, target)
+def _copy_companions(source: Checkpoint, folder: Path) -> None:
+    for path in source.companions:
+        if path.name == "config.json" or path.name.endswith(".index.json"):
+            continue
+        # Such as Mistral's params.json. A runtime that preferred it would take the old counts.
+        holds_settings = path.suffix == ".json" and not _ALWAYS_COPIED.search(path.name)
+        if holds_settings and _KEY_ON_EXPERTS.search(path.read_bytes()):
+            announce(f"Leaving out {path.name}, which describes the original's experts")
+            continue
+        target = folder / path.relative_to(source.folder)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
 
 
 def _write_json(content: object, path: Path) -> None:

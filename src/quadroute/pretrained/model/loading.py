@@ -1,0 +1,87 @@
+"""Make sure that a checkpoint's weights are the model that its config describes, before either is used.
+
+transformers fills what it cannot find with random numbers, and only warns.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from quadroute.pretrained.model.checkpoint import EMBEDDING, EXPERT_NUMBER, FLOATS, HEAD, Checkpoint
+from quadroute.pretrained.model.hub import bars_on_terminal_only
+from quadroute.runtime.errors import InputError
+
+
+def check_weights(checkpoint: Checkpoint) -> None:
+    """For a model that will be streamed. Only the files' headers are read."""
+    if not checkpoint.moe_layers:
+        raise InputError(f"{checkpoint.name} is dense: none of its layers has routed experts")
+    _check_stock(checkpoint)
+    parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    wanted = checkpoint.skeleton.state_dict()
+    for key, entry in checkpoint.entries.items():
+        if checkpoint.names[key] in wanted and entry.dtype not in FLOATS:
+            raise _quantised(checkpoint, key)
+        parts[checkpoint.names[key]][key] = torch.empty(entry.shape, device="meta")
+    if checkpoint.config.tie_word_embeddings and (EMBEDDING in parts) != (HEAD in parts):
+        del wanted[HEAD if EMBEDDING in parts else EMBEDDING]
+    for name, tensor in wanted.items():
+        if not parts[name]:
+            raise _mismatch(checkpoint, f"{name} is missing")
+        try:
+            shape = checkpoint.converted(parts[name])[name].shape
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _mismatch(checkpoint, f"the parts of {name} do not fit together") from error
+        if shape != tensor.shape:
+            raise _mismatch(checkpoint, f"{name} should be {list(tensor.shape)}, and is {list(shape)}")
+
+
+def load_whole(checkpoint: Checkpoint, device: torch.device) -> Any:
+    """The stock model of any family, with all its weights."""
+    _check_stock(checkpoint)
+    checkpoint.fetch_weights()
+    try:
+        with bars_on_terminal_only():
+            model, report = AutoModelForCausalLM.from_pretrained(
+                checkpoint.folder,
+                config=checkpoint.config,
+                use_safetensors=True,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+    except (ImportError, ValueError, RuntimeError) as error:
+        raise InputError(f"transformers cannot load {checkpoint.name}: {error}") from error
+    if unread := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
+        raise _mismatch(
+            checkpoint, f"{len(unread)} tensors are missing or of another shape, such as {unread[0]}"
+        )
+    return model.to(device).eval()
+
+
+def _check_stock(checkpoint: Checkpoint) -> None:
+    """Refuse what would load with every shape right, and be another model."""
+    if "quadroute" in checkpoint.settings:
+        raise InputError(f"{checkpoint.name} has swapped routers, which only load_swapped can read")
+    if (checkpoint.folder / "adapter_config.json").exists():
+        raise InputError(f"{checkpoint.name} holds an adapter; merge it into the weights first")
+    numbers = defaultdict(set)
+    for key, entry in checkpoint.entries.items():
+        if entry.dtype.startswith(("F8", "I8")) and not checkpoint.settings.get("quantization_config"):
+            raise _quantised(checkpoint, key)
+        if number := EXPERT_NUMBER.search(key):
+            numbers[EXPERT_NUMBER.sub("*", key)].add(int(number[0]))
+    for key, found in numbers.items():
+        if key.endswith(".weight") and (gaps := set(range(len(found))) - found):
+            raise _mismatch(checkpoint, f"{key.replace('*', str(min(gaps)))} is missing")
+
+
+def _mismatch(checkpoint: Checkpoint, fault: str) -> InputError:
+    return InputError(f"{checkpoint.name} does not match its config: {fault}")
+
+
+def _quantised(checkpoint: Checkpoint, key: str) -> InputError:
+    dtype = checkpoint.entries[key].dtype
+    return InputError(f"{checkpoint.name} is quantised ({key} is {dtype}); start from 16-bit weights")
