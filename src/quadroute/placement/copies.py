@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from quadroute.placement.inputs import check_sizes, checked_steps
-from quadroute.placement.layouts import latin_columns
+from quadroute.placement.search.layouts import latin_columns
 from quadroute.placement.placement import Placement
 from quadroute.placement.splitting import mean_excess
 from quadroute.runtime.kernels import kernel

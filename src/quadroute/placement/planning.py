@@ -1,18 +1,13 @@
-"""Plan a placement from recorded loads: for each layer, routing groups go to nodes, then experts to ranks."""
+"""Plan a placement from recorded loads, a layer at a time."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from quadroute.placement.eplb import eplb_layout
 from quadroute.placement.inputs import check_sizes, checked_steps
-from quadroute.placement.layouts import chain, count_copies, latin_columns, pack
-from quadroute.placement.moves import keep_slots, match_ranks, moved_slots, recount, without_repeats
 from quadroute.placement.placement import SPLITS, Placement
-from quadroute.placement.search import MoveLimit, search_even, search_exact
-from quadroute.placement.splitting import mean_excess
-from quadroute.placement.traffic import Traffic
+from quadroute.placement.search.layer import LayerPlanner
+from quadroute.placement.search.moves import MoveLimit
 from quadroute.runtime.errors import InputError, check_choice, check_range
 from quadroute.runtime.threads import parallel_for
 
@@ -41,13 +36,16 @@ def plan_placement(
     check_choice("split", split, SPLITS)
     layouts = np.empty((layers, ranks, (num_experts + redundant) // ranks), np.int64)
     limits = _move_limits(previous, max_moved, layouts.shape, num_experts)
-    planner = _Planner(ranks=ranks, redundant=redundant, groups=groups, nodes=nodes, exact=split == "exact")
 
     def plan_layers(start: int, stop: int) -> None:
         for layer in range(start, stop):
             used = steps[:, layer].any(1)
             seen = steps[used, layer] if used.any() else np.ones((1, num_experts))
-            layouts[layer] = planner.plan_layer(seen, limits[layer])
+            planner = LayerPlanner(
+                seen, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes, exact=split == "exact"
+            )
+            limit = limits[layer]
+            layouts[layer] = planner.afresh() if limit is None else planner.within(limit)
 
     parallel_for(plan_layers, layers)
     return Placement(layouts, rule=split)
@@ -70,40 +68,3 @@ def _move_limits(
     check_range("max_moved", share, 0, 1)
     most = int(share * shape[1] * shape[2] + 1e-9)
     return [MoveLimit(layout, most) for layout in before.experts]
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Planner:
-    ranks: int
-    redundant: int
-    groups: int
-    nodes: int
-    exact: bool
-
-    def plan_layer(self, steps: np.ndarray, limit: MoveLimit | None) -> np.ndarray:
-        members = np.arange(steps.shape[1]).reshape(self.groups, -1)
-        traffic = Traffic.fit(steps[:, members].sum(-1), ranks=self.nodes)
-        start = pack(traffic.mean, np.ones(self.groups, np.int64), self.nodes, True)
-        layouts = []
-        for node_groups in search_even(start, traffic, tries=2000):
-            experts = members[node_groups].ravel()
-            ranks = self.ranks // self.nodes
-            traffic = Traffic.fit(steps[:, experts], ranks=ranks)
-            copies = count_copies(traffic.mean + 2 * traffic.deviation, self.redundant // self.nodes, ranks)
-            layout = chain(traffic.mean, copies, latin_columns(ranks)) if self.exact else None
-            if layout is None:
-                layout = search_even(
-                    pack(traffic.mean, copies, ranks, True), traffic, tries=20 * copies.sum() ** 2
-                )
-            if self.exact:
-                layout = search_exact(layout, traffic, tries=2 * copies.sum() ** 2)
-            layouts.append(experts[layout])
-        layout = np.concatenate(layouts)
-        if limit is None:
-            return layout
-        layout = match_ranks(layout, limit.previous, nodes=self.nodes)
-        if moved_slots(layout, limit.previous) > limit.most:
-            traffic = Traffic.fit(steps, ranks=self.ranks)
-            start = without_repeats(limit.previous, traffic.mean)
-            layout = search_even(start, traffic, tries=20 * start.size**2, limit=limit)
-        return keep_slots(layout, limit.previous)

@@ -14,7 +14,9 @@ _SLOTS_PER_TASK = 2048
 
 def split_loads(layouts: np.ndarray, loads: np.ndarray, *, exact: bool, whole: bool = False) -> np.ndarray:
     """Tokens for each slot, (..., layers, ranks, slots), from loads of (..., layers, experts)."""
-    rows = loads.reshape(-1, loads.shape[-1])
+    # Numba would compile again for each other kind of array.
+    layouts = np.require(layouts, requirements="CW")
+    rows = np.require(loads.reshape(-1, loads.shape[-1]), requirements="CW")
     shares = np.empty((len(rows), layouts[0].size))
     grain = max(1, _SLOTS_PER_TASK // layouts[0].size)
     parallel_for(_split_rows, len(rows), layouts, rows, exact, whole, shares, grain=grain)
@@ -30,9 +32,7 @@ def excess(rank_loads: np.ndarray) -> np.ndarray:
 
 def mean_excess(layout: np.ndarray, loads: np.ndarray, *, exact: bool) -> float:
     """One layer's mean excess over loads of (steps, experts)."""
-    shares = np.empty((len(loads), layout.size))
-    _split_rows(0, len(loads), layout[None].copy(), np.ascontiguousarray(loads), exact, False, shares)
-    return float(excess(shares.reshape(-1, *layout.shape).sum(-1)).mean())
+    return float(excess(split_loads(layout[None], loads[:, None], exact=exact).sum(-1)).mean())
 
 
 @kernel

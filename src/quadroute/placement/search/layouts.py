@@ -1,4 +1,4 @@
-"""First layouts for the search to improve. A layout is one layer's (ranks, slots) expert ids."""
+"""First layouts for the search to improve."""
 
 from math import gcd
 
@@ -43,6 +43,17 @@ def pack(weight: np.ndarray, copies: np.ndarray, ranks: int, apart: bool) -> np.
     return layout
 
 
+def eplb_layout(load: np.ndarray, *, ranks: int, redundant: int, groups: int, nodes: int) -> np.ndarray:
+    """EPLB's rule: pack the groups into nodes, then copy and pack each node's experts."""
+    members = np.arange(len(load)).reshape(groups, -1)
+    layouts = []
+    for node_groups in pack(load[members].sum(1), np.ones(groups, np.int64), nodes, False):
+        experts = members[node_groups].ravel()
+        copies = count_copies(load[experts], redundant // nodes, redundant + 1)
+        layouts.append(experts[pack(load[experts], copies, ranks // nodes, False)])
+    return np.concatenate(layouts)
+
+
 def latin_columns(ranks: int) -> np.ndarray:
     """Columns of the cyclic Latin square `(rank + column) % ranks`, as (columns, ranks) successors.
 
@@ -54,13 +65,13 @@ def latin_columns(ranks: int) -> np.ndarray:
     return (np.arange(ranks) + np.array([1, *jumps])[:, None]) % ranks
 
 
-def chain(weight: np.ndarray, copies: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+def chain(weight: np.ndarray, copies: np.ndarray, ranks: int) -> np.ndarray | None:
     """Lay the copied experts end to end: each starts on the rank where the last ended, and follows a column.
 
     So `ranks - 1` copies join all ranks, whichever experts they belong to, and each further round of copies
     takes the next column. None if the ranks have too few slots for that.
     """
-    ranks = columns.shape[1]
+    columns = latin_columns(ranks)
     slots = copies.sum() // ranks
     held: list[list[int]] = [[] for _ in range(ranks)]
     rank = links = 0

@@ -1,8 +1,18 @@
 """Replan from a previous layout, changing few slots."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from quadroute.placement.layouts import holdings
+from quadroute.placement.search.layouts import holdings
+
+
+@dataclass(frozen=True)
+class MoveLimit:
+    """At most `most` slots may take an expert that their rank did not hold in the `previous` layout."""
+
+    previous: np.ndarray
+    most: int
 
 
 def moved_slots(layout: np.ndarray, previous: np.ndarray) -> int:
@@ -36,6 +46,11 @@ def keep_slots(layout: np.ndarray, previous: np.ndarray) -> np.ndarray:
 
 def _repeated(slots: np.ndarray) -> np.ndarray:
     return np.tril(slots[:, None] == slots, -1).any(1)
+
+
+def count_repeats(layout: np.ndarray) -> int:
+    """How many slots repeat an expert that their rank already holds."""
+    return layout.size - int(holdings(layout).sum())
 
 
 def without_repeats(layout: np.ndarray, weight: np.ndarray) -> np.ndarray:
