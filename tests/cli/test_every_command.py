@@ -1,5 +1,7 @@
 """What all five commands promise: one-line failures, nothing lost or overwritten, the same result twice."""
 
+import csv
+import gzip
 import json
 import resource
 from contextlib import contextmanager
@@ -60,7 +62,7 @@ def figures(folder):
     """results.json without its times and paths."""
 
     def kept(pairs):
-        return [v for k, v in pairs if not k.endswith(("_ms", "speed", "folder", "text", "valid", "test"))]
+        return [v for k, v in pairs if not k.endswith(("_ms", "speed", "folder", "text", "valid", "test", "column"))]
 
     return json.loads(Path(folder, "results.json").read_text(), object_pairs_hook=kept)
 
@@ -87,6 +89,17 @@ def test_a_messy_file_gives_the_same_result_names_stay_text_and_results_are_kept
     before = contents("out")
     assert main(arguments()) == 1
     assert "choose another --out" in complaint(capsys) and contents("out") == before
+
+
+def test_a_spreadsheets_column_gives_the_result_of_json_lines(arguments):
+    lines = [TEXT[start : start + 400] for start in range(0, len(TEXT), 400)]
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    Path("set").mkdir()
+    Path("set/README.md").write_text(TEXT[::-1])
+    with gzip.open("set/rows.csv.gz", "wt", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([("Id", "Body"), *enumerate(lines), ("", "")])
+    assert main(arguments("rows.jsonl")) == main([*arguments("set", "other"), "--column", "body"]) == 0
+    assert figures("other") == figures("out")
 
 
 @pytest.mark.parametrize(

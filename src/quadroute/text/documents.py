@@ -10,9 +10,6 @@ from quadroute.text.formats import holds_rows, numbered, read_passages, read_row
 from quadroute.text.rows import Turn, read_row
 from quadroute.text.sources import Rows, Source, Text, find_sources
 
-Paths = Text
-find_files = find_sources
-
 
 @dataclass(frozen=True)
 class Document:
