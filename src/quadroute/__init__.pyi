@@ -2,6 +2,7 @@ from . import pretrained, testing
 from .commands.compare import compare
 from .commands.evaluate import evaluate
 from .commands.inspect import inspect
+from .commands.place import place
 from .commands.shrink import shrink
 from .commands.train import train
 from .fitting import fit_router
@@ -48,6 +49,7 @@ __all__ = [
     "inspect",
     "latin_squares",
     "nnls",
+    "place",
     "plan_placement",
     "pretrained",
     "shrink",

@@ -37,6 +37,7 @@ def arguments(command, model, tmp_path, monkeypatch, capsys):
         "compare": [*FLAGS, "--routers=hash"],
         "train": [*FLAGS, "--router=hash"],
         "inspect": [model, *sample],
+        "place": [model, "--ranks=2", *sample],
         "shrink": [model, "--top-k=2", *sample],
         "evaluate": [model, model, *sample],
     }[command]
