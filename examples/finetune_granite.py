@@ -21,7 +21,6 @@ parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruc
 parser.add_argument("--out", default="tuned")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--tokens", type=int, default=512, help="in one process's batch")
-parser.add_argument("--dtype", default="float32", help="float32 needs about 24 GB in all, and bfloat16 half")
 options = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -34,11 +33,11 @@ if len(ids) < ranks * options.tokens:
     parser.error(f"{options.text} has {len(ids)} tokens, and one step takes {ranks * options.tokens}")
 batches = ids.unfold(0, ranks * options.tokens, ranks * options.tokens).unflatten(1, (ranks, 1, -1))
 
-model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype).train()
+model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32").train()
 experts = qr.split_experts(model, max_tokens=options.tokens, mesh=mesh, redundant=ranks, capacity_factor=1.1)
 for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh, ignored_params=experts)
-optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.02)  # 11 GB with the gradients; AdamW would double that
 
 for step in range(options.steps):
     batch = batches[step % len(batches), rank].to(device)

@@ -3,7 +3,7 @@
     torchrun --nproc-per-node 2 benchmarks/expert_parallel/copies.py TEXT...
 
 A step is the forward and backward pass of the first layers, without the output head or an optimiser, in
-bfloat16. Each step takes fresh windows from one of the texts, and the settings take turns on it.
+float32. Each step takes fresh windows from one of the texts, and the settings take turns on it.
 """
 
 import argparse
@@ -27,9 +27,9 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--layers", type=int, default=6)
-    parser.add_argument("--tokens", type=int, default=1024, help="on each rank")
-    parser.add_argument("--steps", type=int, default=8, help="after one that is not counted")
+    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=512, help="on each rank")
+    parser.add_argument("--steps", type=int, default=6, help="after one that is not counted")
     parser.add_argument("--rows-only", action="store_true", help="no backward pass and no times")
     return parser.parse_args()
 
@@ -69,10 +69,11 @@ def main():
     options = parse_options()
     dist.init_process_group("gloo")
     ranks = dist.get_world_size()
-    whole = AutoModel.from_pretrained(options.model, num_hidden_layers=options.layers, dtype="bfloat16")
+    whole = AutoModel.from_pretrained(options.model, num_hidden_layers=options.layers, dtype="float32")
     whole.train().embed_tokens.requires_grad_(False)
-    models = {setting: deepcopy(whole) for setting in [(0, None), (0, 1.1), (ranks, None), (ranks, 1.1)]}
-    for (redundant, factor), model in models.items():
+    models = {}
+    for redundant, factor in [(0, None), (0, 1.1), (ranks, None), (ranks, 1.1)]:
+        model = models[redundant, factor] = deepcopy(whole, {id(whole.embed_tokens): whole.embed_tokens})
         qr.split_experts(model, max_tokens=options.tokens, redundant=redundant, capacity_factor=factor)
     steps = [
         [run_step(model, ids, not options.rows_only) for model in models.values()] for ids in batches(options)

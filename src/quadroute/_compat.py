@@ -90,7 +90,7 @@ def experts_activation(experts: Any) -> "Callable[[torch.Tensor], torch.Tensor]"
 
 
 def mark_as_sharded(model: Any) -> None:
-    """Make transformers' Trainer save this model from every rank, and average its whole weights' gradients."""
+    """Make transformers' Trainer save this model from every rank, and average unsharded gradients itself."""
     model._is_distributed_loading_by_transformers = True
 
 
