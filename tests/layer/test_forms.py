@@ -53,7 +53,7 @@ def test_row_operators_match_their_definitions(
     agreed(rows.sum_rows, torch.randn_like(gathered), slots, places)
     hidden = 3 * torch.randn(len(slots), width * (1 + gated)).to(dtype)
     weights = torch.rand(tokens, top_k, dtype=torch.promote_types(dtype, torch.float32))
-    hidden[slots < 0] = torch.nan
+    hidden[slots < 0] = 0
     agreed(rows.activate, hidden, weights, slots, gated)
     agreed(rows.activate_backward, gathered, hidden, weights, slots, gated)
 

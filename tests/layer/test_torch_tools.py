@@ -53,6 +53,23 @@ def test_selective_checkpointing_gives_the_same_gradients(kept, dtype):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, *moe.parameters()]) for y in outputs))
 
 
+@pytest.mark.parametrize("name", ROUTERS)
+def test_an_export_takes_any_batch_and_length(name):
+    class Output(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.moe = layer(name, shared_experts=1)
+
+        def forward(self, x, ids):
+            return self.moe(x, ids, torch.arange(ids.shape[1]))[0]
+
+    model, free = Output().eval(), dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    with torch.no_grad():
+        exported = torch.export.export(model, batch(4, 9), dynamic_shapes=(free, free)).module()
+        for inputs in (batch(2, 3), batch(7, 300)):
+            torch.testing.assert_close(exported(*inputs), model(*inputs))
+
+
 @pytest.mark.parametrize("capacity", [None, 2048])
 def test_outputs_and_gradients_own_ordinary_storage(capacity):
     experts, x = Experts(2, 256, 1), torch.randn(4096, 256, requires_grad=True)
@@ -71,6 +88,7 @@ def mesh_of_one(monkeypatch):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("error:.*view tensor")
 @pytest.mark.parametrize("shared", [0, 1])
 @pytest.mark.parametrize("name", ["hash", "latin", "top-k"])
 def test_the_output_of_a_sharded_layer_can_be_added_to_in_place(mesh_of_one, name, shared):

@@ -4,14 +4,16 @@ A decoded token reads each of its experts once and does little arithmetic, so so
 calling a matrix product for each would take longer than the work.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from quadroute._compat import NO_REFERENCE_COUNTS
-from quadroute.layer.rows import nonlinearity, number_rows
-from quadroute.layer.rows_cpu import UNKNOWN_EXPERT, gelu, silu
-from quadroute.runtime.floats import array, load
+from quadroute.layer.rows import UNKNOWN_EXPERT, nonlinearity, number_rows
 from quadroute.runtime.kernels import FAST_MATH, kernel, step
 from quadroute.runtime.operators import define_operator
 from quadroute.runtime.threads import parallel_for, thread_count
@@ -27,7 +29,7 @@ def _on_cpu(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tenso
     picks, (_, units, dim) = experts.numel(), down.shape
     parts = max(1, min(-(-thread_count() // picks), units // _LEAST_UNITS))
     sums = x.new_zeros(len(x), experts.shape[1] * parts, dim, dtype=torch.float32)
-    arrays = map(array, (x, experts, weights, up, down, sums))
+    arrays = map(_array, (x.float(), experts, weights, up, down, sums))
     parallel_for(_decode, picks * parts, *arrays, grain=_GRAIN * parts // (units * dim) + 1)
     return sums.sum(1)
 
@@ -40,6 +42,14 @@ def decode(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tensor
     active = nonlinearity(hidden, gated=up.shape[2] > down.shape[1]) * weights[..., None]
     outputs = torch.einsum("tkh,tkhd->tkd", active, down[experts].float())
     return outputs.where(places[..., None] >= 0, 0).sum(1)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    """A contiguous array. NumPy lacks bfloat16, so it sees that as uint16."""
+    # `numpy()` marks a storage as never resizable, and FSDP frees a parameter by resizing it.
+    # So an alias takes the mark.
+    tensor = from_dlpack(to_dlpack(tensor.detach().contiguous()))
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 @kernel(fastmath=FAST_MATH)
@@ -55,7 +65,6 @@ def _decode(
 ) -> None:
     units, tasks = down.shape[1], sums.shape[1]
     parts, gated = tasks // experts.shape[1], up.shape[2] > units
-    features = np.empty(x.shape[1], np.float32)
     for task in range(start, stop):
         token, pick, part = task // tasks, task % tasks // parts, task % parts
         expert, first, last = experts[token, pick], part * units // parts, (part + 1) * units // parts
@@ -63,17 +72,15 @@ def _decode(
             raise ValueError(UNKNOWN_EXPERT)
         if expert < 0:
             continue
-        for column in range(len(features)):
-            features[column] = load(x[token], column)
         hidden = np.zeros(up.shape[2], np.float32)
         if parts == 1:
-            _add_rows(features, up[expert], 0, hidden)
+            _add_rows(x[token], up[expert], 0, hidden)
         else:
             for offset in range(first, up.shape[2], units):
-                _add_rows(features, up[expert], offset, hidden[offset : offset + last - first])
+                _add_rows(x[token], up[expert], offset, hidden[offset : offset + last - first])
         for unit in range(first, last):
-            active = silu(hidden[unit])[0] * hidden[units + unit] if gated else gelu(hidden[unit])[0]
-            hidden[unit] = active * load(weights[token], pick)
+            active = _silu(hidden[unit]) * hidden[units + unit] if gated else _gelu(hidden[unit])
+            hidden[unit] = active * weights[token, pick]
         _add_rows(hidden[first:last], down[expert, first:last], 0, sums[token, task % tasks])
 
 
@@ -87,11 +94,30 @@ def _add_rows(factors: np.ndarray, matrix: np.ndarray, offset: int, total: np.nd
         third, fourth = matrix[row + 2, offset:], matrix[row + 3, offset:]
         for column in range(len(total)):
             total[column] += (
-                a * load(first, column)
-                + b * load(second, column)
-                + c * load(third, column)
-                + d * load(fourth, column)
+                a * _load(first, column)
+                + b * _load(second, column)
+                + c * _load(third, column)
+                + d * _load(fourth, column)
             )
     for row in range(whole, len(factors)):
         for column in range(len(total)):
-            total[column] += factors[row] * load(matrix[row], offset + column)
+            total[column] += factors[row] * _load(matrix[row], offset + column)
+
+
+@step(forceinline=True, **NO_REFERENCE_COUNTS)
+def _load(row: np.ndarray, index: int) -> Any:
+    """A float32, or a bfloat16, which is the upper half of one."""
+    value = row[index]
+    if isinstance(value, np.uint16):
+        return np.uint32(np.uint32(value) << np.uint32(16)).view(np.float32)
+    return value
+
+
+@step
+def _silu(x: float) -> float:
+    return x / (1 + math.exp(-x))
+
+
+@step
+def _gelu(x: float) -> float:
+    return x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))

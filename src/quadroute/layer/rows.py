@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, pad, silu
+from torch.nn.functional import embedding_bag, gelu, pad, silu
 
 from quadroute._compat import assert_on_device
-from quadroute.layer import rows_cpu
 from quadroute.runtime.operators import FORMS, define_operator
+
+UNKNOWN_EXPERT = "a routing names an expert that this layer does not have"
 
 
 def _triton() -> ModuleType:
@@ -33,7 +34,7 @@ def _numbering_shapes(experts: Tensor, num_experts: int, capacity: int | None) -
 def number_rows(experts: Tensor, num_experts: int, capacity: int | None) -> tuple[Tensor, Tensor, Tensor]:
     """`slots`, `places`, and where each expert's rows end. With no `capacity`, they are packed."""
     picks = experts.flatten()
-    _require((picks >= -1) & (picks < num_experts), rows_cpu.UNKNOWN_EXPERT)
+    _require((picks >= -1) & (picks < num_experts), UNKNOWN_EXPERT)
     # Empty slots queue last, as if for one more expert. Narrow keys sort faster.
     queue, order = (picks % (num_experts + 1)).int().sort(stable=True)
     bounds = torch.searchsorted(queue, torch.arange(num_experts + 1, device=picks.device))
@@ -54,36 +55,45 @@ def gather_rows(x: Tensor, slots: Tensor, places: Tensor) -> Tensor:
     return _take(x, slots // places.shape[1])
 
 
-@define_operator(cpu=rows_cpu.sum_rows, load_triton=lambda: _triton().sum_rows)
+def _sum_as_bags(rows: Tensor, slots: Tensor, places: Tensor) -> Tensor:
+    """One pass over the rows, where the definition makes three. On a GPU the host would wait for it."""
+    counts = (filled := places >= 0).sum(1, dtype=torch.int32)
+    starts = counts.cumsum(0, dtype=torch.int32) - counts
+    return embedding_bag(places.masked_select(filled), rows.detach(), starts, mode="sum")
+
+
+@define_operator(cpu=_sum_as_bags, load_triton=lambda: _triton().sum_rows)
 def sum_rows(rows: Tensor, slots: Tensor, places: Tensor) -> Tensor:
     """The sum of each token's rows."""
     return _take(rows, places.flatten()).unflatten(0, places.shape).sum(1, dtype=rows.dtype)
 
 
-@define_operator(cpu=rows_cpu.activate, load_triton=lambda: _triton().activate)
+@define_operator(load_triton=lambda: _triton().activate)
 def activate(hidden: Tensor, weights: Tensor, slots: Tensor, gated: bool) -> Tensor:
     """The `nonlinearity` of each row, times its slot's weight.
 
     Weighting here, and not after the second product, means that the experts' outputs need not be kept.
     """
-    active = nonlinearity(hidden, gated) * _take(weights.reshape(-1, 1), slots)
-    return active.to(hidden.dtype).masked_fill(slots[:, None] < 0, 0)
+    return nonlinearity(hidden, gated).mul_(_row_weights(weights, slots, hidden))
 
 
-@define_operator(cpu=rows_cpu.activate_backward, load_triton=lambda: _triton().activate_backward)
+@define_operator(load_triton=lambda: _triton().activate_backward)
 def activate_backward(
     gradient: Tensor, hidden: Tensor, weights: Tensor, slots: Tensor, gated: bool
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `hidden` and `weights`."""
-    flow = (gradient * _take(weights.reshape(-1, 1), slots)).to(hidden.dtype)
+    scale, by_hidden = _row_weights(weights, slots, hidden), hidden.new_empty(hidden.shape)
     if gated:
-        gate, up = hidden.tensor_split(2, 1)
-        by_hidden = torch.cat([torch.ops.aten.silu_backward(flow * up, gate), flow * silu(gate)], 1)
+        (gate, up), (by_gate, by_up) = hidden.chunk(2, 1), by_hidden.chunk(2, 1)
+        flow = silu(gate).mul_(gradient)
+        torch.mul(flow, scale, out=by_up)
+        by_rows = flow.mul_(up).sum(1, dtype=weights.dtype)
+        torch.ops.aten.silu_backward(torch.mul(gradient, up, out=flow).mul_(scale), gate, grad_input=by_gate)
     else:
-        by_hidden = torch.ops.aten.gelu_backward(flow, hidden, approximate="tanh")
-    by_rows = (gradient.to(weights.dtype) * nonlinearity(hidden, gated)).sum(1, dtype=weights.dtype)
-    by_weights = weights.new_zeros(weights.numel() + 1).scatter(0, slots.long() + 1, by_rows)[1:]
-    return by_hidden.masked_fill_(slots[:, None] < 0, 0), by_weights.view(weights.shape).clone()
+        by_rows = nonlinearity(hidden, gated).mul_(gradient).sum(1, dtype=weights.dtype)
+        torch.ops.aten.gelu_backward(gradient * scale, hidden, approximate="tanh", grad_input=by_hidden)
+    by_weights = weights.new_zeros(weights.numel() + 1).scatter_(0, slots.long() + 1, by_rows)[1:]
+    return by_hidden, by_weights.view(weights.shape).clone()
 
 
 def nonlinearity(hidden: Tensor, gated: bool) -> Tensor:
@@ -91,7 +101,11 @@ def nonlinearity(hidden: Tensor, gated: bool) -> Tensor:
     if not gated:
         return gelu(hidden, approximate="tanh")
     gate, up = hidden.chunk(2, dim=-1)
-    return silu(gate) * up
+    return silu(gate).mul_(up)
+
+
+def _row_weights(weights: Tensor, slots: Tensor, like: Tensor) -> Tensor:
+    return _take(weights.reshape(-1, 1), slots).to(like.dtype)
 
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, wraps
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,8 +11,6 @@ from torch.autograd import forward_ad
 from quadroute._compat import keep_at_exit, spare_compiler_import
 
 Function = Callable[..., Any]
-
-_LIBRARY = torch.library.Library("quadroute", "FRAGMENT")
 
 
 def uses_triton(device: torch.device) -> bool:
@@ -80,42 +76,3 @@ def is_intercepted(values: tuple[Any, ...]) -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
-
-
-def operator(kernels: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Turn a function that only allocates its outputs into an operator.
-
-    The function of the same name in the module `{kernels}_numba` runs on the CPU, that in `{kernels}_triton`
-    where `uses_triton`, and that in `{kernels}_torch` everywhere else. Each module loads on first use.
-    """
-
-    def register(shapes: Callable[..., Any]) -> Callable[..., Any]:
-        name = shapes.__name__
-
-        def run(*args: Any) -> Any:
-            if args[0].is_cpu:
-                return _kernel(kernels, "numba", name)(*args)
-            if not uses_triton(args[0].device):
-                return _kernel(kernels, "torch", name)(*args)
-            with torch.cuda.device(args[0].device):
-                return _kernel(kernels, "triton", name)(*args)
-
-        _LIBRARY.define(name + torch.library.infer_schema(shapes, mutates_args=()))
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"quadroute::{name}", shapes, lib=_LIBRARY)
-        registered = getattr(torch.ops.quadroute, name).default
-
-        @wraps(shapes)
-        def call(*args: Any) -> Any:
-            # The dispatcher costs more than a small kernel, and only a tracer needs it.
-            is_plain = not is_intercepted(args) and type(args[0]) is torch.Tensor and not args[0].is_meta
-            return run(*args) if is_plain else registered(*args)
-
-        return call
-
-    return register
-
-
-@cache
-def _kernel(kernels: str, back_end: str, name: str) -> Callable[..., Any]:
-    return getattr(import_module(f"{kernels}_{back_end}"), name)
