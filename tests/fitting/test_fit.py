@@ -1,9 +1,11 @@
 from copy import deepcopy
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load, save
+from safetensors.torch import load, load_file, save
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import quadroute as qr
 from quadroute.fitting import load_fitted
@@ -170,6 +172,26 @@ def test_a_fitted_model_survives_safetensors(method):
     fresh = qr.MoE(qr.TopKRouter(DIM, EXPERTS, top_k=1), hidden=16).eval()
     load_fitted(fresh, load(save(moe.state_dict())))
     assert torch.equal(fresh(batches[0][0])[0], moe(batches[0][0])[0])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_fit_that_version_0_1_saved_gives_the_same_outputs(method):
+    stored = load_file(Path(__file__).parent / "fits_of_0_1.safetensors")
+    state = {name.partition("/")[2]: tensor for name, tensor in stored.items() if name.startswith(method)}
+    x, y, (moe, _) = state.pop("x"), state.pop("y"), planted()
+    load_fitted(moe, state)
+    torch.testing.assert_close(moe.eval()(x)[0], y)
+
+
+def test_a_fit_by_groups_survives_weight_averaging_and_bfloat16():
+    moe = qr.MoE(qr.TopKRouter(DIM, 300, top_k=1), hidden=4).eval()
+    wanted, x = torch.randperm(300), torch.randn(500, DIM)
+    moe.router = GroupRouter(moe.router, wanted[:, None], torch.ones(300, 1))
+    average = AveragedModel(moe, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
+    for _ in range(20):
+        average.update_parameters(moe)
+    load_fitted(moe, {name: tensor.bfloat16() for name, tensor in average.module.state_dict().items()})
+    assert torch.equal(moe(x)[1].experts.long(), wanted[moe.router.base(x).experts])
 
 
 def test_a_second_fit_replaces_the_first_and_starts_from_it():

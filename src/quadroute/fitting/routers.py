@@ -10,7 +10,9 @@ from quadroute.layer.moe import MoE
 from quadroute.routers.base import Router
 from quadroute.routers.latin.router import LatinRouter
 from quadroute.routers.routing import Choice, Routing, spread
+from quadroute.routers.state import from_digits, to_digits
 from quadroute.routers.tokens import Tokens
+from quadroute.runtime.errors import InputError
 
 # An expert that a token was forced to may have no probability at all.
 _LEAST_PREFERENCE = 1e-6
@@ -53,7 +55,7 @@ class FittedRouter(Router):
             probabilities=routing.probabilities,
             candidates=routing.candidates,
             forced=routing.forced,
-            dropped=routing.dropped,
+            dropped=routing.dropped if capacity is None else None,  # new seats are counted anew
         )
 
     def reroute(self, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -89,19 +91,26 @@ class ColumnRouter(FittedRouter):
 
 
 class GroupRouter(FittedRouter):
-    """Row g of `group_experts` and `group_shares` is group g's mixture; with none, routes stay."""
+    """Row g of `group_experts` and `group_shares` is group g's mixture; with none, routes stay.
 
-    group_experts: Tensor
+    Each expert is stored as the digits of its number plus one, which survive casts and weight averaging.
+    """
+
+    group_digits: Tensor
     group_shares: Tensor
 
     def __init__(self, base: Router, group_experts: Tensor, group_shares: Tensor) -> None:
         super().__init__(base, group_experts.shape[1])
-        self.register_buffer("group_experts", group_experts)
-        self.register_buffer("group_shares", group_shares)
+        if group_experts.min() < -1 or group_experts.max() >= base.num_experts:
+            raise InputError(f"the fit names experts that a router of {base.num_experts} does not have")
+        self.register_buffer(
+            "group_digits", to_digits(group_experts.cpu().numpy() + 1).to(group_shares.device)
+        )
+        self.register_buffer("group_shares", group_shares.float())
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.group_experts.fill_(-1)
+        self.group_digits.fill_(1)
         self.group_shares.zero_()
 
     @classmethod
@@ -115,7 +124,7 @@ class GroupRouter(FittedRouter):
 
     def reroute(self, routing: Routing) -> tuple[Tensor, Tensor]:
         keys = group_keys(routing.experts, routing.weights, self.num_experts)
-        experts, wider = self.group_experts[keys], (0, self.top_k - self.base.top_k)
+        experts, wider = from_digits(self.group_digits[keys]) - 1, (0, self.top_k - self.base.top_k)
         fitted = (experts[..., :1] >= 0) & (routing.experts >= 0).any(-1, keepdim=True)
         return (
             experts.where(fitted, nn.functional.pad(routing.experts, wider, value=-1)),
@@ -188,18 +197,21 @@ def routed_by(moe: MoE, router: Router) -> Iterator[None]:
 
 def load_fitted(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     """`model.load_state_dict(state)`, after giving each MoE the kind of fitted router that `state` holds."""
+    state = dict(state)
     for name, moe in list(model.named_modules()):
         if isinstance(moe, MoE):
             moe.router = _saved_router(moe, state, f"{name}.router." if name else "router.")
     model.load_state_dict(state)
 
 
-def _saved_router(moe: MoE, state: Mapping[str, Tensor], prefix: str) -> Router:
+def _saved_router(moe: MoE, state: dict[str, Tensor], prefix: str) -> Router:
     base, device = base_router(moe.router), next(moe.experts.parameters()).device
     if f"{prefix}mixing" in state:
         return ColumnRouter(base, state[f"{prefix}mixing"].to(device, copy=True))
+    # Version 0.1 stored the experts as integers.
     if f"{prefix}group_experts" in state:
-        return GroupRouter(
-            base, *(state[f"{prefix}group_{part}"].to(device, copy=True) for part in ("experts", "shares"))
-        )
+        state[f"{prefix}group_digits"] = to_digits(state.pop(f"{prefix}group_experts").cpu().numpy() + 1)
+    if f"{prefix}group_digits" in state:
+        experts = from_digits(state[f"{prefix}group_digits"]) - 1
+        return GroupRouter(base, experts, state[f"{prefix}group_shares"].to(device, copy=True))
     return base
