@@ -34,9 +34,9 @@ class Quality:
     damage: Estimate  # the rise in log perplexity
 
 
-def document_totals(original: Iterable[Tensor], candidate: Iterable[Tensor], batches: Batches) -> Tensor:
-    """A row of sums for each document of every process, from logits that come in matching runs of rows."""
-    labels, start = batches.labels, 0
+def token_scores(original: Iterable[Tensor], candidate: Iterable[Tensor], labels: Tensor) -> Tensor:
+    """A row for each token, from logits that come in matching runs of rows."""
+    start = 0
     # Filled in place: small results left between the large logits would fragment the heap.
     scores = torch.ones(len(labels), 5, device=labels.device)
     for expected, given in zip(original, candidate, strict=True):
@@ -46,11 +46,15 @@ def document_totals(original: Iterable[Tensor], candidate: Iterable[Tensor], bat
         scores[rows, _ORIGINAL_LOSS] = -expected.gather(1, labels[rows, None])[:, 0]
         scores[rows, _LOSS] = -given.gather(1, labels[rows, None])[:, 0]
         scores[rows, _KL] = -given.sub_(expected).mul_(expected.exp_()).sum(-1)
-    sources, every = zip(
-        *processes.gathered((batches.sources[batches.predicts].cpu(), scores.cpu())), strict=True
-    )
-    documents, index = torch.cat(sources).unique(return_inverse=True)
-    return torch.zeros(len(documents), 5, dtype=torch.float64).index_add_(0, index, torch.cat(every).double())
+    return scores
+
+
+def document_totals(original: Iterable[Tensor], candidate: Iterable[Tensor], batches: Batches) -> Tensor:
+    """A row of sums for each document of every process."""
+    scores = torch.cat(processes.gathered(token_scores(original, candidate, batches.labels).cpu()))
+    sources = torch.cat(processes.gathered(batches.sources[batches.predicts].cpu()))
+    documents, index = sources.unique(return_inverse=True)
+    return torch.zeros(len(documents), 5, dtype=torch.float64).index_add_(0, index, scores.double())
 
 
 def mean_kl(totals: Tensor) -> float:
