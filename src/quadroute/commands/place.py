@@ -15,6 +15,7 @@ from quadroute.placement.files.stored import StoredPlan, make_source
 from quadroute.placement.trial.result import Placed
 from quadroute.placement.trial.scores import (
     Layout,
+    excess,
     moved_share,
     sampled_layers,
     score_copies,
@@ -26,6 +27,7 @@ from quadroute.report.place import placement_page
 from quadroute.runtime.errors import InputError, check_count, check_range
 from quadroute.runtime.limits import MAX_SEED
 from quadroute.runtime.output import Folder, check_vacant
+from quadroute.runtime.progress import announce
 
 if TYPE_CHECKING:
     import torch
@@ -124,6 +126,7 @@ def _place(
         previous = _previous_experts(stored, layout, recording.experts, recording.layers, recording.depth)
     steps = hold_out(recording.sources, batch_tokens=batch_tokens, seed=seed)
     judged = steps.fitted if steps.unseen is None else steps.unseen
+    announce(f"Planning {len(recording.layers)} layers for {layout.ranks} ranks")
     tried = layout.plan(steps.fitted, previous)
     scores = score_placements(tried, layout, steps.fitted, judged, previous)
     copies = score_copies(layout, steps.fitted, judged)
@@ -153,6 +156,8 @@ def _place(
             scores=scores,
             copies=copies,
             copies_layers=[recording.layers[row] for row in sampled_layers(len(recording.layers))],
+            saved_excess=excess(plan.rank_loads(steps.whole)),
+            saved_eplb_excess=excess(layout.eplb(steps.whole).rank_loads(steps.whole)),
             moved=None if previous is None else moved_share(previous, plan.experts),
             plan=plan,
         )

@@ -152,13 +152,14 @@ def _evidence(result: Placed) -> str:
     )
     if result.row_kind == "sum":
         return (
-            f"That is measured on {held} summed loads, held out from planning. {refit} "
+            f"That is measured on {held} summed loads, held out from planning. The saved plan is refitted on "
+            f"all of them, where it has {result.saved_excess:.1%} and EPLB's {result.saved_eplb_excess:.1%}. "
             "Sums hide the change from step to step, so a server will see more excess."
         )
     if result.row_kind == "window":
         return (
-            f"That is measured on steps of about {result.batch_tokens:,} tokens, drawn from {held} windows of text, "
-            f"held out from planning. {refit}"
+            f"That is measured on steps of about {result.batch_tokens:,} tokens, "
+            f"drawn from {held} windows of text, held out from planning. {refit}"
         )
     return f"That is measured on {held} steps, held out from planning. {refit}"
 

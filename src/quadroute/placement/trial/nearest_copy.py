@@ -38,18 +38,20 @@ def renumber_ranks(experts: NDArray[np.int64], loads: Loads, nodes: int) -> NDAr
 
 
 def _renumbered(layout: NDArray[np.int64], load: Loads, nodes: int) -> NDArray[np.int64]:
-    """Find each rank a place such that few tokens stray from their even shares."""
+    """Find each rank a place such that the sum of squared rank loads is small."""
     ranks = len(layout)
     expert, rank = _copies(layout)
     copies = np.bincount(expert)[expert]
+    even_loads = np.bincount(rank, load[expert] / copies)
     # One or two copies get even shares wherever they are.
     expert, rank, copies = expert[copies > 2], rank[copies > 2], copies[copies > 2]
     if not len(expert):
         return layout
+    on_rank = np.eye(ranks)[rank]
 
     def costs(places: NDArray[np.int64]) -> Loads:
         strays = (_shares(expert, places[:, rank], ranks, nodes) - 1 / copies) * load[expert]
-        return np.square(strays).sum(axis=1)
+        return np.square(even_loads + strays @ on_rank).sum(axis=1)
 
     # An expert with more copies than there are nodes is even only within one node, and no single swap
     # leads there. So one start has the ranks of the most copied experts side by side.

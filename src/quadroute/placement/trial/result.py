@@ -14,6 +14,7 @@ class Placed:
     """`plan` is fitted on all the loads. `scores` and `copies` are for plans that did not see `unseen_rows`.
 
     With one row in all nothing can be held out, and they are for the loads that were fitted on.
+    `saved_excess`, `saved_eplb_excess` and `moved` are for plans of all the loads, and so are no test.
     """
 
     folder: Path
@@ -33,6 +34,8 @@ class Placed:
     scores: list[Score]
     copies: list[CopyCount]
     copies_layers: list[int]
+    saved_excess: float
+    saved_eplb_excess: float
     moved: float | None
     plan: Placement
 

@@ -112,11 +112,11 @@ def score_placements(
         busiest_first = np.sort(loads).sum(axis=(0, 1))[::-1]
         return Score(
             name,
-            excess=_excess(loads),
+            excess=excess(loads),
             peak=max(0.0, float(loads.max() / loads.mean(axis=-1).max() - 1)),
-            fitted_excess=_excess(rank_loads(fitted)),
+            fitted_excess=excess(rank_loads(fitted)),
             moved=None if previous is None or name == IN_ORDER else moved_share(previous, experts),
-            by_layer=[_excess(loads[:, layer]) for layer in range(loads.shape[1])],
+            by_layer=[excess(loads[:, layer]) for layer in range(loads.shape[1])],
             by_rank=(busiest_first / busiest_first.mean()).tolist(),
         )
 
@@ -141,7 +141,7 @@ def score_copies(layout: Layout, fitted: Loads, judged: Loads) -> list[CopyCount
         if fewest <= count <= most:
             other = replace(layout, redundant=count * layout.ranks - experts, sglang_nodes=1)
             ours, eplb = other.plan(fitted), Placement(other.eplb(fitted).experts, layout.split)
-            excesses = (_excess(plan.rank_loads(judged)) for plan in (ours, eplb))
+            excesses = (excess(plan.rank_loads(judged)) for plan in (ours, eplb))
             points.append(CopyCount(other.redundant, count, *excesses))
     return points
 
@@ -152,7 +152,7 @@ def sampled_layers(layers: int) -> list[int]:
     return [(2 * part + 1) * layers // (2 * count) for part in range(count)]
 
 
-def _excess(rank_loads: Loads) -> float:
+def excess(rank_loads: Loads) -> float:
     """Steps count by their tokens, as they do in a server's time; a warm-up step of one token is no guide."""
     mean = rank_loads.mean(axis=-1).sum()
     return max(0.0, float(rank_loads.max(axis=-1).sum() / mean - 1)) if mean else 0.0
