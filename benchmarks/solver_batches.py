@@ -11,7 +11,7 @@ Z'Z and Z'y.
 import sys
 import time
 from collections import defaultdict
-from itertools import cycle, product
+from itertools import product
 
 import daqp
 import numpy as np
@@ -68,13 +68,12 @@ def seconds(run, batches):
     # The pause lets the last contender's BLAS or OpenMP threads stop spinning.
     time.sleep(0.1)
     samples = []
-    for batch in cycle(batches):
+    # Threads that have just woken may share a core for a while, so short runs are repeated for longer.
+    while len(samples) < 2 or sum(samples) < 0.2:
         began = time.perf_counter()
-        run(batch)
+        run(batches[len(samples) % len(batches)])
         samples.append(time.perf_counter() - began)
-        # Threads that have just woken may share a core for a while, so short runs are repeated for longer.
-        if len(samples) >= 2 and sum(samples) > 0.2:
-            return min(samples) / len(batch)
+    return min(samples) / len(batches[0])
 
 
 def daqp_loop(A, b):

@@ -113,25 +113,23 @@ def measure(problem, tol, with_nncg):
         problem.count(lambda: gradient_method(problem, target, accelerated=True)),
         problem.count(lambda: run_nncg(problem, tol)) if with_nncg else np.nan,
         problem.count(lambda: qr.solve(A, problem.nudged, simplex=True, tol=tol)),
-        problem.count(lambda: qr.solve(A, problem.nudged, simplex=True, tol=tol, start=solution.x)),
         problem.count(lambda: qr.solve(A, problem.nudged, simplex=True, tol=tol, start=solution)),
     ]
 
 
 def main(tol=1e-7, with_nncg=True):
     print(f"tol {tol:g}; mean of {SEEDS} seeds; counts stop at {LIMIT}")
-    print("   n condition optimum    ours projected   FISTA    nncg    cold  from x  from s")
+    print("   n condition optimum    ours projected   FISTA    nncg    cold    warm")
     rows, cells = [], list(product((16, 256, 2000), (1e1, 1e2, 1e4, 1e6), ("sparse", "half", "dense")))
     for size, condition, optimum in cells:
         runs = [measure(Planted(size, condition, optimum, seed), tol, with_nncg) for seed in range(SEEDS)]
         rows.append(np.mean(runs, 0))
         print(f"{size:4} {condition:9.0e} {optimum:7}" + "".join(f"{count:8.0f}" for count in rows[-1]))
-    ours, *peers, cold, warm, recycled = np.transpose(rows)
+    ours, *peers, cold, warm = np.transpose(rows)
     for name, counts in zip(("projected gradient", "FISTA", "nncg"), peers, strict=True):
         print(f"{name}: {np.min(counts / ours):.2f}x at least, {np.median(counts / ours):.2f}x at the median")
-    for name, counts in (("x", warm), ("the solution", recycled)):
-        saving = (cold / counts)[[optimum == "sparse" for *_, optimum in cells]]
-        print(f"sparse, from {name}: {saving.min():.2f}x at least, {np.median(saving):.2f}x at the median")
+    saving = (cold / warm)[[optimum == "sparse" for *_, optimum in cells]]
+    print(f"sparse, warm start: {saving.min():.2f}x at least, {np.median(saving):.2f}x at the median")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 import pytest
 
-from quadroute.qp import direct
+from quadroute.qp import plan
 
 
 @pytest.fixture(params=["direct", "cg"])
@@ -12,5 +12,5 @@ def method(request):
 def path(request, monkeypatch):
     """A `method`, with the direct path's choice forced so that small problems reach LAPACK too."""
     if request.param == "lapack":
-        monkeypatch.setattr(direct, "LARGE_SIZE", 1)
+        monkeypatch.setattr(plan, "LARGE_SIZE", 1)
     return "cg" if request.param == "cg" else "direct"

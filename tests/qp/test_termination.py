@@ -5,11 +5,13 @@ import pytest
 import torch
 
 import quadroute as qr
-from quadroute.qp import block_pivots
-from quadroute.qp.descent import Descent
-from quadroute.qp.faces import CholeskyFaces
-from quadroute.qp.problem import build_problem
-from quadroute.qp.records import Batch, Settings
+from quadroute.qp.direct import block_pivots
+from quadroute.qp.iterative.descent import Descent
+from quadroute.qp.problem.arguments import Arguments
+from quadroute.qp.problem.faces import CholeskyFaces
+from quadroute.qp.problem.problem import Problem
+from quadroute.qp.problem.quadratic import Quadratic
+from quadroute.qp.problem.settings import Settings
 
 # Block exchanges from the empty face go round a cycle on this problem.
 CYCLE_A, CYCLE_B = [[39, 34, -30], [34, 36, -36], [-30, -36, 43]], [2, 5, -6]
@@ -21,10 +23,8 @@ BEALE_X = [0.75, 0, 0, 1, 0, 1, 0]
 
 
 def faces_of(A, b, B=None, c=None):
-    settings = Settings(method="direct")
-    batch = Batch(*(None if array is None else np.array([array], float) for array in (A, b, B, c, None)))
-    problem = build_problem(batch, settings)[0]
-    return CholeskyFaces(problem, problem.hessian.dense()[0])
+    arguments = Arguments(*(None if array is None else np.array([array], float) for array in (A, b, B, c)))
+    return CholeskyFaces(Quadratic.of(Problem.of(arguments, Settings(), factors=True)))
 
 
 def test_least_index_exchanges_end_a_cycle_of_block_pivots(monkeypatch):
@@ -38,9 +38,9 @@ def test_least_index_exchanges_end_a_cycle_of_block_pivots(monkeypatch):
 
 def test_least_index_exchanges_leave_a_degenerate_vertex():
     faces = faces_of(np.zeros((7, 7)), BEALE_GAINS, BEALE_B, BEALE_C)
-    descent = Descent(faces.problem, faces, torch.eye(7).double()[2:3], 1e-13)
+    descent = Descent(faces, torch.eye(7).double()[2:3])
     outcome = descent.run()
-    assert descent.least_index_exchanges > 0 and outcome.counts[0] == 0
+    assert descent.least_index_exchanges > 0 and outcome.status == 0
     np.testing.assert_allclose(outcome.x[0], BEALE_X)
 
 

@@ -1,8 +1,9 @@
-"""Nonnegative and simplex-constrained quadratic programs, solved exactly and certified."""
+"""Nonnegative and simplex-constrained quadratic programs, solved exactly and certified.
 
-from quadroute.qp.calls import nnls, solve
-from quadroute.qp.matrices import Operator
-from quadroute.qp.solution import Solution
-from quadroute.qp.status import InfeasibleError, SolveError
+Start at `api.py` for the calls, and at `plan.py` for which method a call takes. Names load on first use, so
+that a kernel can be imported without torch.
+"""
 
-__all__ = ["InfeasibleError", "Operator", "Solution", "SolveError", "nnls", "solve"]
+from lazy_loader import attach_stub
+
+__getattr__, __dir__, __all__ = attach_stub(__name__, __file__)

@@ -4,19 +4,12 @@ from typing import Any
 
 import numpy as np
 
-OPTIMAL, INACCURATE, PIVOT_LIMIT, INFEASIBLE, UNBOUNDED, NOT_FINITE, NOT_SYMMETRIC, NOT_CONVEX = range(8)
-NAMES = np.array(
-    [
-        "optimal",
-        "inaccurate",
-        "pivot_limit",
-        "infeasible",
-        "unbounded",
-        "not_finite",
-        "not_symmetric",
-        "not_convex",
-    ]
-)
+# In rising order of what overrules what. DOUBTFUL and STALLED pass only between methods: the first has met
+# `tol` but may not have the least misfit, and the second has not met it.
+OPTIMAL, DOUBTFUL, STALLED, INACCURATE, PIVOT_LIMIT = range(5)
+INFEASIBLE, UNBOUNDED, NOT_FINITE, NOT_SYMMETRIC, NOT_CONVEX = range(5, 10)
+_STOPS = ("optimal", "inaccurate", "inaccurate", "inaccurate", "pivot_limit")
+NAMES = np.array([*_STOPS, "infeasible", "unbounded", "not_finite", "not_symmetric", "not_convex"])
 
 
 class SolveError(RuntimeError):
@@ -34,7 +27,8 @@ class NotConvexError(SolveError, ValueError):
 _ERRORS: dict[int, tuple[type[Exception], str]] = {
     INACCURATE: (
         SolveError,
-        "the residual stalled at {residual:.2g}, above tol={tol:g}; raise tol, add a ridge or use float64",
+        "no answer could be certified at tol={tol:g}, with the residual at {residual:.2g}; "
+        "raise tol, add a ridge or use float64",
     ),
     PIVOT_LIMIT: (SolveError, "the pivot limit was reached at residual {residual:.2g}; raise max_pivots"),
     INFEASIBLE: (InfeasibleError, "the constraints are infeasible: no x >= 0 meets them"),
@@ -47,7 +41,11 @@ _ERRORS: dict[int, tuple[type[Exception], str]] = {
         "the input holds NaN or infinity, or is too large to multiply; only b may hold -inf",
     ),
     NOT_SYMMETRIC: (ValueError, "A is not symmetric; pass (A + A.T) / 2 if that is what you mean"),
-    NOT_CONVEX: (NotConvexError, "A is not positive semidefinite: it has a direction of negative curvature"),
+    NOT_CONVEX: (
+        NotConvexError,
+        "A is not positive semidefinite: it has a direction of negative curvature; if it is singular and "
+        "was rounded to fewer digits, add about n times that rounding to its diagonal",
+    ),
 }
 
 
@@ -57,6 +55,6 @@ def raise_on_failure(codes: np.ndarray, residuals: Any, tol: float) -> None:
     if not failures:
         return
     first = np.flatnonzero(codes)[0]
-    error, message = _ERRORS[codes[first]]
+    error, message = _ERRORS[max(codes[first], INACCURATE)]
     where = f"problem {first} ({failures} of {len(codes)} failed): " if len(codes) > 1 else ""
     raise error(where + message.format(residual=float(residuals[first]), tol=tol))

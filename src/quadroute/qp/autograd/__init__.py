@@ -1,0 +1,1 @@
+"""Gradients through a solve, taken at the solution."""

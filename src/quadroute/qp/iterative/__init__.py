@@ -1,0 +1,1 @@
+"""Methods that improve a point by products with the matrix."""
