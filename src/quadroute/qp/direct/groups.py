@@ -2,16 +2,18 @@
 
     minimise x'Ax / 2 - b'x   with x >= 0, and the variables of group g summing to totals[g]
 
-A variable is free, or bound at zero. Its slack is its gradient less its group's multiplier. At the minimum
-over the free variables, their slacks are zero. `values[i]` is x[i] for a free variable and its slack for a
-bound one; the other of the two is its control, and `tableau[j]` says how the values follow control j.
+In each group, one variable, its holder, takes what the others leave, so the equalities vanish. Each other
+variable has a row of the tableau, and a slack: its gradient less its holder's. It is either free, with slack
+zero, or bound, with x zero. Row j says how the free x and the bound slacks follow j's own zero as that rises.
 
-A group always keeps a free variable, so the equalities cost nothing. A variable is freed only along a
-direction that curves, so A may be singular.
+A variable is freed only along a direction that curves, so A may be singular.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
+from quadroute._compat import NO_REFERENCE_COUNTS
 from quadroute.runtime.kernels import FAST_MATH, kernel, step
 
 FAILED = -1
@@ -23,117 +25,165 @@ _REFINEMENTS = 4
 # Rows are padded to whole vectors, so that a pivot has no scalar remainder.
 _LANES = 16
 
+_inner_step = step(fastmath=FAST_MATH, forceinline=True, **NO_REFERENCE_COUNTS)
+
+
+class _Rows(NamedTuple):
+    """The variables that are not holders, sorted by group."""
+
+    variable: np.ndarray
+    group: np.ndarray
+    x: np.ndarray
+    slack: np.ndarray
+    free: np.ndarray
+    was_free: np.ndarray  # Scratch for a change of holder.
+
+
+class _Groups(NamedTuple):
+    holder: np.ndarray
+    held: np.ndarray  # The holder's x.
+    first_row: np.ndarray  # (groups + 1,)
+
 
 @step(fastmath=FAST_MATH)
-def _start(A: np.ndarray, b: np.ndarray, group: np.ndarray, totals: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Give each group's total, in turn, to the variable where it costs least. Return those variables."""
-    first = np.full(len(totals), -1)
-    following = np.empty(len(b), np.int64)
+def _start(A: np.ndarray, b: np.ndarray, group: np.ndarray, totals: np.ndarray) -> tuple[_Rows, _Groups]:
+    """Give each group's total, in turn, to the variable where it costs least."""
+    last, before = np.full(len(totals), -1), np.empty(len(b), np.int64)
     for i in range(len(b)):
-        following[i], first[group[i]] = first[group[i]], i
-    gradient = -b
-    x[:] = 0.0
+        before[i], last[group[i]] = last[group[i]], i
+    size = len(b) - len(totals)
+    variable, row_group = np.empty(size, np.int64), np.empty(size, np.int64)
+    holder, first_row = np.empty(len(totals), np.int64), np.zeros(len(totals) + 1, np.int64)
+    gradient, row = -b, 0
     for g, total in enumerate(totals):
-        best, i = first[g], following[first[g]]
+        best, i = last[g], before[last[g]]
         while i >= 0:
+            variable[row], row_group[row] = i, g
             if gradient[i] + total * A[i, i] / 2 < gradient[best] + total * A[best, best] / 2:
-                best = i
-            i = following[i]
-        first[g], x[best] = best, total
+                variable[row], best = best, i
+            row, i = row + 1, before[i]
+        holder[g], first_row[g + 1] = best, row
         for i in range(len(b)):
             gradient[i] += total * A[best, i]
-    return first
+    rows = _Rows(
+        variable,
+        row_group,
+        np.zeros(size),
+        np.zeros(size),
+        np.zeros(size, np.bool_),
+        np.zeros(size, np.bool_),
+    )
+    return rows, _Groups(holder, totals.copy(), first_row)
 
 
 @step(fastmath=FAST_MATH)
-def _first_tableau(A: np.ndarray, group: np.ndarray, holder: np.ndarray) -> np.ndarray:
-    """With one free variable in each group, raising a bound variable lowers its group's holder alone."""
-    size = len(group)
-    tableau = np.zeros((size, -(-size // _LANES) * _LANES))
-    bound = np.flatnonzero(holder[group] != np.arange(size))
-    holders = holder[group[bound]]
-    for row, j in enumerate(bound):
-        holder_j = holders[row]
-        for k in range(len(bound)):
-            i, holder_i = bound[k], holders[k]
-            tableau[j, i] = (A[j, i] - A[holder_j, i]) - (A[j, holder_i] - A[holder_j, holder_i])
-        tableau[j, holder_j] = -1.0
-        tableau[holder_j, j] = 1.0
+def _first_tableau(A: np.ndarray, rows: _Rows, groups: _Groups) -> np.ndarray:
+    """With every row bound, it is the curvature between moves from a holder to a variable."""
+    size = len(rows.x)
+    tableau = np.zeros((size + 1, -(-size // _LANES) * _LANES))  # The last row is scratch.
+    change = np.empty(len(A))
+    for j in range(size):
+        variable, holder = rows.variable[j], groups.holder[rows.group[j]]
+        for i in range(len(A)):
+            change[i] = A[variable, i] - A[holder, i]
+        for i in range(j + 1):
+            tableau[i, j] = tableau[j, i] = change[rows.variable[i]] - change[groups.holder[rows.group[i]]]
     return tableau
 
 
-@step(fastmath=FAST_MATH)
-def _exchange(tableau: np.ndarray, pivot_row: np.ndarray, control: int, value: int) -> None:
-    """Let a control and a value change roles."""
-    inverse = 1.0 / tableau[control, value]
-    for i in range(len(pivot_row)):
-        pivot_row[i] = tableau[control, i] * inverse
-    for j in range(len(tableau)):
-        factor = tableau[j, value]
+@_inner_step
+def _pivot(tableau: np.ndarray, rows: _Rows, row: int) -> None:
+    """Free a bound row, or bind a free one."""
+    size, width = len(rows.x), tableau.shape[1]
+    inverse = 1.0 / tableau[row, row]
+    scaled = tableau[size]
+    for i in range(width):
+        scaled[i] = tableau[row, i] * inverse
+    for j in range(size):
+        factor = tableau[j, row]
         if factor != 0.0:
-            for i in range(len(pivot_row)):
-                tableau[j, i] -= factor * pivot_row[i]
-            tableau[j, value] = -factor * inverse
-    for i in range(len(pivot_row)):
-        tableau[control, i] = pivot_row[i]
-    tableau[control, value] = inverse
+            for i in range(width):
+                tableau[j, i] -= factor * scaled[i]
+            tableau[j, row] = -factor * inverse
+    for i in range(width):
+        tableau[row, i] = scaled[i]
+    tableau[row, row] = inverse
+    rows.free[row] = not rows.free[row]
 
 
-@step
-def _hand_over(tableau: np.ndarray, pivot_row: np.ndarray, leaving: int, entering: int) -> None:
-    """Replace a group's only free variable. Neither could change sides alone."""
-    _exchange(tableau, pivot_row, entering, leaving)
-    _exchange(tableau, pivot_row, leaving, entering)
-    for i in range(len(tableau)):
-        tableau[leaving, i], tableau[entering, i] = tableau[entering, i], tableau[leaving, i]
-    for j in range(len(tableau)):
-        tableau[j, leaving], tableau[j, entering] = tableau[j, entering], tableau[j, leaving]
+@_inner_step
+def _change_holder(tableau: np.ndarray, rows: _Rows, groups: _Groups, g: int, rising: int) -> int:
+    """Replace a holder that has run out by a free row, or else by the rising one. Return the row that it gets."""
+    start, stop = groups.first_row[g], groups.first_row[g + 1]
+    heir = rising
+    for row in range(start, stop):
+        if rows.free[row] and (heir == rising or rows.x[row] > rows.x[heir]):
+            heir = row
+    # Between bound rows, the change is one of basis alone. So the free ones are bound for its duration.
+    for row in range(start, stop):
+        rows.was_free[row] = rows.free[row]
+        if rows.free[row]:
+            _pivot(tableau, rows, row)
+
+    for i in range(len(rows.x)):
+        own = tableau[heir, i]
+        for row in range(start, stop):
+            tableau[row, i] = -own if row == heir else tableau[row, i] - own
+    for i in range(len(rows.x)):
+        own = tableau[i, heir]
+        for row in range(start, stop):
+            tableau[i, row] = -own if row == heir else tableau[i, row] - own
+    own = rows.slack[heir]
+    for row in range(start, stop):
+        rows.slack[row] = -own if row == heir else rows.slack[row] - own
+    rows.variable[heir], groups.holder[g] = groups.holder[g], rows.variable[heir]
+    groups.held[g], rows.x[heir] = rows.x[heir], 0.0
+
+    for row in range(start, stop):
+        if rows.was_free[row] and row != heir:
+            _pivot(tableau, rows, row)
+    return heir
 
 
-@step(fastmath=FAST_MATH)
-def _free_variable(
-    entering: int,
-    A: np.ndarray,
-    group: np.ndarray,
-    tableau: np.ndarray,
-    pivot_row: np.ndarray,
-    values: np.ndarray,
-    free: np.ndarray,
-    free_in_group: np.ndarray,
+@_inner_step
+def _raise_row(
+    A: np.ndarray, tableau: np.ndarray, rows: _Rows, groups: _Groups, falls: np.ndarray, row: int
 ) -> int:
-    """Raise a bound variable until its slack is zero, binding any that reach zero first. Count pivots."""
-    raised = 0.0
-    for pivots in range(1, len(group) + 1):
-        curvature = tableau[entering, entering]
-        length = -values[entering] / curvature if curvature > _FLAT * A[entering, entering] else np.inf
-        leaving = -1
-        for i in range(len(group)):
-            fall = -tableau[entering, i]
-            if free[i] & (fall > _FLAT) & (values[i] < length * fall):
-                if free_in_group[group[i]] == 1 and group[i] != group[entering]:
-                    continue  # It holds its group's whole total, so its fall is only rounding.
-                length, leaving = max(values[i], 0.0) / fall, i
+    """Raise a bound x until its slack is zero, binding those that run out on the way. Count the pivots."""
+    x, slack, free, held = rows.x, rows.slack, rows.free, groups.held
+    for pivots in range(1, len(x) + 2):
+        curvature, variable = tableau[row, row], rows.variable[row]
+        length = -slack[row] / curvature if curvature > _FLAT * A[variable, variable] else np.inf
+        spent_row = spent_group = -1
+        falls.fill(0.0)
+        falls[rows.group[row]] = 1.0
+        for i in range(len(x)):
+            rise = tableau[row, i] * free[i]
+            falls[rows.group[i]] += rise
+            if (rise < -_FLAT) & (x[i] < -length * rise):
+                length, spent_row = max(x[i], 0.0) / -rise, i
+        for g in range(len(held)):
+            if (falls[g] > _FLAT) & (held[g] < length * falls[g]):
+                length, spent_group = max(held[g], 0.0) / falls[g], g
         if not length < np.inf:
             break
-        raised += length
-        for i in range(len(values)):
-            values[i] += length * tableau[entering, i]
 
-        if leaving < 0:
-            _exchange(tableau, pivot_row, entering, entering)
-            free[entering], values[entering] = True, raised
-            free_in_group[group[entering]] += 1
-            return pivots
-        free[leaving], values[leaving] = False, 0.0
-        if free_in_group[group[leaving]] == 1:
-            _hand_over(tableau, pivot_row, leaving, entering)
-            slack = values[entering]
-            free[entering], values[entering] = True, raised
-            for i in range(len(values)):
-                values[i] -= slack * tableau[entering, i]
-            return pivots
-        _exchange(tableau, pivot_row, leaving, leaving)
-        free_in_group[group[leaving]] -= 1
+        for i in range(len(x)):
+            change = length * tableau[row, i]
+            x[i] += change * free[i]
+            slack[i] += change - change * free[i]
+        for g in range(len(held)):
+            held[g] -= length * falls[g]
+        x[row] += length
+        if spent_group >= 0:
+            if _change_holder(tableau, rows, groups, spent_group, row) == row:
+                return pivots
+        else:
+            _pivot(tableau, rows, row if spent_row < 0 else spent_row)
+            if spent_row < 0:
+                slack[row] = 0.0
+                return pivots
+            x[spent_row] = 0.0
     return FAILED
 
 
@@ -141,11 +191,10 @@ def _free_variable(
 def _refresh(
     A: np.ndarray,
     b: np.ndarray,
-    group: np.ndarray,
     x: np.ndarray,
     tableau: np.ndarray,
-    values: np.ndarray,
-    free: np.ndarray,
+    rows: _Rows,
+    groups: _Groups,
     multipliers: np.ndarray,
 ) -> float:
     """Undo the rounding that pivots gather, by a Newton step from x. Return the noise in a slack."""
@@ -157,39 +206,36 @@ def _refresh(
             total += A[i, j] * x[j]
             magnitude += abs(A[i, j] * x[j])
         gradient[i], noise = total, max(noise, _ROUNDING * magnitude)
-        if free[i]:
-            multipliers[group[i]] = total
-    for i in range(len(b)):
-        values[i] = x[i] if free[i] else gradient[i] - multipliers[group[i]]
-    for j in range(len(b)):
-        slack = gradient[j] - multipliers[group[j]]
-        if free[j] and slack != 0.0:
-            for i in range(len(values)):
-                values[i] -= slack * tableau[j, i]
+    for g, holder in enumerate(groups.holder):
+        multipliers[g], groups.held[g] = gradient[holder], x[holder]
+
+    change = np.zeros(tableau.shape[1])
+    for row, variable in enumerate(rows.variable):
+        rows.x[row], rows.slack[row] = x[variable], gradient[variable] - multipliers[rows.group[row]]
+        if rows.free[row]:
+            for i in range(len(change)):
+                change[i] -= rows.slack[row] * tableau[row, i]
+    for row, g in enumerate(rows.group):
+        if rows.free[row]:
+            rows.x[row], rows.slack[row] = rows.x[row] + change[row], 0.0
+            groups.held[g] -= change[row]
+        else:
+            rows.slack[row] += change[row]
     return noise
 
 
 @step
-def _most_negative_slack(values: np.ndarray, free: np.ndarray, noise: float) -> int:
-    entering, lowest = -1, -noise
-    for i in range(len(free)):
-        slack = 0.0 if free[i] else values[i]
-        if slack < lowest:
-            entering, lowest = i, slack
-    return entering
-
-
-@step
-def _read_answer(
-    values: np.ndarray, free: np.ndarray, group: np.ndarray, totals: np.ndarray, x: np.ndarray
-) -> None:
-    sums = np.zeros(len(totals))
-    for i in range(len(x)):
-        x[i] = max(values[i], 0.0) if free[i] else 0.0
-        sums[group[i]] += x[i]
-    for i in range(len(x)):
-        if x[i] > 0.0:
-            x[i] = x[i] / sums[group[i]] * totals[group[i]]
+def _read_answer(rows: _Rows, groups: _Groups, totals: np.ndarray, x: np.ndarray) -> None:
+    for g, holder in enumerate(groups.holder):
+        start, stop = groups.first_row[g], groups.first_row[g + 1]
+        x[holder] = spent = max(groups.held[g], 0.0)
+        for row in range(start, stop):
+            x[rows.variable[row]] = max(rows.x[row], 0.0)
+            spent += x[rows.variable[row]]
+        # Dividing first gives a variable that is alone in its group the total exactly.
+        x[holder] = x[holder] / spent * totals[g] if spent > 0 else totals[g]
+        for row in range(start, stop):
+            x[rows.variable[row]] = x[rows.variable[row]] / spent * totals[g] if spent > 0 else 0.0
 
 
 @kernel
@@ -206,26 +252,24 @@ def solve_groups(
     `A` (n, n) is positive semidefinite. `group` (n,) gives each variable's group. Every group has a variable,
     and a total of at least zero. The caller checks all that, and certifies the answer.
     """
-    holder = _start(A, b, group, totals, x)
-    tableau = _first_tableau(A, group, holder)
-    values, pivot_row = np.zeros(tableau.shape[1]), np.empty(tableau.shape[1])
-    free = np.zeros(len(b), np.bool_)
-    free[holder] = True
-    free_in_group = np.ones(len(totals), np.int64)
-
+    rows, groups = _start(A, b, group, totals)
+    tableau, falls = _first_tableau(A, rows, groups), np.empty(len(totals))
+    _read_answer(rows, groups, totals, x)
     pivots = 0
     for _ in range(_REFINEMENTS + 1):
-        noise = _refresh(A, b, group, x, tableau, values, free, multipliers)
-        before = pivots
+        noise, before = _refresh(A, b, x, tableau, rows, groups, multipliers), pivots
         while True:
-            entering = _most_negative_slack(values, free, noise)
-            if entering < 0:
+            steepest, lowest = -1, -noise
+            for row, slack in enumerate(rows.slack):
+                if slack < lowest:
+                    steepest, lowest = row, slack
+            if steepest < 0:
                 break
-            taken = _free_variable(entering, A, group, tableau, pivot_row, values, free, free_in_group)
+            taken = _raise_row(A, tableau, rows, groups, falls, steepest)
             pivots += taken
             if taken == FAILED or pivots > _PIVOTS_PER_VARIABLE * len(b):
                 return FAILED
-        _read_answer(values, free, group, totals, x)
+        _read_answer(rows, groups, totals, x)
         if pivots == before:
             return pivots
     return FAILED
