@@ -3,7 +3,6 @@
 Each function imports what it needs, which keeps this module quick to load.
 """
 
-import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -53,11 +52,14 @@ def keep_at_exit(operator: "torch.library.CustomOpDef") -> None:
 def spare_compiler_import(operator: "torch.library.CustomOpDef") -> None:
     """Keep an operator from importing the compiler, which takes seconds and sets an environment variable.
 
-    It does so to hide its kernels from the compiler, and there is nothing to hide from until that is loaded.
+    It does so to hide its kernels from the compiler, which is needed only while that watches Python's frames.
     """
+    import torch
+
+    watcher = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
     def run(hidden: Any, *args: Any, **named: Any) -> Any:
-        return (hidden if "torch._dynamo" in sys.modules else hidden.__wrapped__)(*args, **named)
+        return (hidden.__wrapped__ if watcher() is None else hidden)(*args, **named)
 
     operator._backend_fns.update(
         {device: partial(run, each) for device, each in operator._backend_fns.items()}

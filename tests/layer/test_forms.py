@@ -81,7 +81,7 @@ def test_decoding_matches_its_definition(activation):
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_packed_products_are_the_same_grouped_looped_or_widened(monkeypatch, device, width, native, dtype):
-    monkeypatch.setattr(products, "cpu_multiplies_bfloat16", lambda: native)
+    monkeypatch.setattr(products, "_EMULATED", () if native else (torch.float16, torch.bfloat16))
     left, right, matrices = (
         torch.randn(*shape, width, device=device).to(dtype) for shape in [(9,), (9,), (3, width)]
     )
@@ -123,4 +123,4 @@ def test_only_packed_products_are_kept_out_of_cuda_graphs():
         return torch.Tag.cudagraph_unsafe in getattr(torch.ops.quadroute, name).default.tags
 
     assert is_kept_out("multiply_packed") and is_kept_out("correlate_packed")
-    assert not any(map(is_kept_out, ["multiply_blocks", "number_rows", "gather_rows", "activate"]))
+    assert not any(map(is_kept_out, ["number_rows", "gather_rows", "activate"]))

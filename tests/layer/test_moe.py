@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.nn.functional import gelu, silu
 
 import quadroute as qr
+from quadroute.layer import products
 from quadroute.layer.experts import Experts
 from quadroute.routers.presets import ROUTERS
 from quadroute.runtime.operators import FORMS
@@ -80,14 +81,26 @@ def test_decoded_tokens_match_a_naive_layer(monkeypatch, activation, tokens, top
     assert y.dtype == dtype and (y - expected).norm() <= tolerance * expected.norm()
 
 
+@pytest.mark.parametrize("emulated", [(), (torch.bfloat16,)])
+@pytest.mark.parametrize("dispatch", ["packed", "fixed"])
+def test_bfloat16_is_right_on_a_cpu_with_or_without_its_instructions(monkeypatch, emulated, dispatch):
+    monkeypatch.setattr(products, "_EMULATED", emulated)
+    moe, (x, ids) = layer(dispatch=dispatch).bfloat16(), batch(dtype=torch.bfloat16)
+    y, routing = moe(x, ids)
+    assert_same_with_gradients(y, every_expert_on_every_token(moe, x, routing), [x, *moe.parameters()])
+
+
+def assert_same_with_gradients(y, expected, inputs):
+    gradients = (torch.autograd.grad(out.square().sum(), inputs, retain_graph=True) for out in (y, expected))
+    for ours, theirs in [(y, expected), *zip(*gradients, strict=True)]:
+        assert (ours - theirs).norm() <= 3e-2 * theirs.norm()
+
+
 def test_uneven_bfloat16_groups_match_a_naive_layer():
     moe, (x, ids) = layer("hash", experts=8).bfloat16(), batch(length=50, dtype=torch.bfloat16)
     y, routing = moe(x, ids // 45)
     assert routing.load.max() - routing.load.min() > 96 and routing.load.max() % 16
-    outputs = y, every_expert_on_every_token(moe, x, routing)
-    gradients = (torch.autograd.grad(out.square().sum(), [x, *moe.parameters()]) for out in outputs)
-    for ours, theirs in [outputs, *zip(*gradients, strict=True)]:
-        assert (ours - theirs).norm() <= 3e-2 * theirs.norm()
+    assert_same_with_gradients(y, every_expert_on_every_token(moe, x, routing), [x, *moe.parameters()])
 
 
 @pytest.mark.parametrize(("capacity", "activation"), [(None, "swiglu"), (3, "gelu")])

@@ -70,6 +70,21 @@ def test_an_export_takes_any_batch_and_length(name):
             torch.testing.assert_close(exported(*inputs), model(*inputs))
 
 
+@pytest.mark.parametrize("dispatch", ["packed", "fixed"])
+def test_one_compiled_graph_serves_every_batch_size(dispatch):
+    torch.compiler.reset()
+    moe = layer("switch", dispatch=dispatch).bfloat16()
+    compiled = torch.compile(moe.experts, backend="aot_eager", fullgraph=True, dynamic=True)
+    for step, tokens in enumerate((40, 70)):
+        x = batch(tokens)[0].bfloat16().requires_grad_()
+        routing = moe.router(x.detach())
+        picks = routing.experts, routing.weights.detach(), routing.capacity if dispatch == "fixed" else None
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            outputs = compiled(x, *picks), moe.experts(x, *picks)
+        torch.testing.assert_close(*outputs)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [x, moe.experts.up]) for y in outputs))
+
+
 @pytest.mark.parametrize("capacity", [None, 2048])
 def test_outputs_and_gradients_own_ordinary_storage(capacity):
     experts, x = Experts(2, 256, 1), torch.randn(4096, 256, requires_grad=True)

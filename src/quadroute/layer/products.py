@@ -8,23 +8,20 @@ from torch import Tensor
 from torch.nn.functional import grouped_mm
 
 from quadroute._compat import cpu_multiplies_bfloat16
-from quadroute.runtime.operators import Function, define_operator
+from quadroute.runtime.operators import define_operator
 
 _MAX_GROUPS = 1023  # of PyTorch's grouped kernel
+_EMULATED = (torch.float16,) if cpu_multiplies_bfloat16() else (torch.float16, torch.bfloat16)
 
 
 def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
     """Each expert's (n, a) rows times its (a, b) matrix. With no `ends`, all have equally many rows."""
-    if ends is not None:
-        return multiply_packed(rows, matrices, ends)
-    blocks = rows.unflatten(0, (len(matrices), rows.shape[0] // len(matrices)))
-    return multiply_blocks(blocks, matrices).flatten(0, 1)
-
-
-@define_operator()
-def multiply_blocks(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`."""
-    return _product(left, right, out=left.new_empty(*left.shape[:2], right.shape[2]))
+    count, each = len(matrices), rows.shape[0] // len(matrices)
+    if ends is None and not _is_emulated(rows):
+        return torch.bmm(rows.unflatten(0, (count, each)), matrices).flatten(0, 1)
+    if ends is None:  # One expert at a time, so that no wide copy of them all is made.
+        ends = torch.arange(1, count + 1, device=rows.device) * each
+    return multiply_packed(rows, matrices, ends)
 
 
 @define_operator(shapes=lambda rows, each, _: rows.new_empty(rows.shape[0], each.shape[2]), host_waits=True)
@@ -57,15 +54,14 @@ def correlate_packed(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 def _product(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     if not _is_emulated(out):
-        return torch.matmul(left, right, out=out)
+        return torch.mm(left, right, out=out)
     wide = torch.empty_like(out, dtype=torch.float32)  # Given `out`, autocast leaves a product alone.
-    return out.copy_(torch.matmul(left.float(), right.float(), out=wide))
+    return out.copy_(torch.mm(left.float(), right.float(), out=wide))
 
 
 def _is_emulated(rows: Tensor) -> bool:
     """Whether this is a 16-bit type on a CPU that multiplies it many times faster as float32."""
-    is_native = rows.dtype == torch.bfloat16 and cpu_multiplies_bfloat16()
-    return rows.is_cpu and rows.itemsize == 2 and not is_native
+    return rows.is_cpu and rows.dtype in _EMULATED
 
 
 def _can_group(rows: Tensor, experts: int, inner: int, outer: int) -> bool:
@@ -77,31 +73,20 @@ def _can_group(rows: Tensor, experts: int, inner: int, outer: int) -> bool:
     return rows.is_cpu and rows.dtype != torch.float64 and not _is_emulated(rows)
 
 
-def _differentiate(operator: torch.library.CustomOpDef, by_left: Function, by_right: Function) -> None:
-    """Register a product's two gradients, as functions of the output's gradient and the inputs."""
-
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        rules = zip((by_left, by_right, None), ctx.needs_input_grad, strict=False)
-        return tuple(rule(gradient, *inputs) if rule and needed else None for rule, needed in rules)
-
-    operator.register_autograd(
-        backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-    )
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
 
 
-_differentiate(
-    multiply_blocks,
-    by_left=lambda gradient, left, right: multiply_blocks(gradient, right.mT),
-    by_right=lambda gradient, left, right: multiply_blocks(left.mT, gradient),
-)
-_differentiate(
-    multiply_packed,
-    by_left=lambda gradient, rows, matrices, ends: multiply_packed(gradient, matrices.mT, ends),
-    by_right=lambda gradient, rows, matrices, ends: correlate_packed(rows, gradient, ends),
-)
-_differentiate(
-    correlate_packed,
-    by_left=lambda gradient, left, right, ends: multiply_packed(right, gradient.mT, ends),
-    by_right=lambda gradient, left, right, ends: multiply_packed(left, gradient, ends),
-)
+def _multiply_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    rows, matrices, ends = ctx.saved_tensors
+    by_rows = multiply_packed(gradient, matrices.mT, ends) if ctx.needs_input_grad[0] else None
+    return by_rows, correlate_packed(rows, gradient, ends) if ctx.needs_input_grad[1] else None, None
+
+
+def _correlate_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    left, right, ends = ctx.saved_tensors
+    return multiply_packed(right, gradient.mT, ends), multiply_packed(left, gradient, ends), None
+
+
+multiply_packed.register_autograd(_multiply_gradients, setup_context=_save_inputs)
+correlate_packed.register_autograd(_correlate_gradients, setup_context=_save_inputs)
