@@ -4,6 +4,7 @@ Routing, dispatch and combine are timed as a step with very narrow experts, less
 Each step is timed as PyTorch runs it, and as a replayed CUDA graph, which leaves out the host's time.
 """
 
+import json
 import os
 import warnings
 
@@ -65,23 +66,17 @@ def measure(case, *, compiled):
     row = case.describe()
     for name, step in steps.items():
         row[f"{name}_ms"], row[f"{name}_graph_ms"] = milliseconds(step)
-    print(
-        *(
-            f"{key}={value:.3f}" if isinstance(value, float) else f"{key}={value}"
-            for key, value in row.items()
-        )
-    )
-    return row
+    print(json.dumps(row), flush=True)
 
 
 def main():
     os.environ["QUADROUTE_TRITON"] = "1"
     warnings.filterwarnings("ignore", ".*(spare seats|balance updates)")
     on_gpu = {"dtype": torch.bfloat16, "device": "cuda"}
-    return {
-        "whole": [measure(Case(*sizes, DIM, hidden, **on_gpu), compiled=False) for *sizes, hidden in WHOLE],
-        "overhead": [measure(Case(*sizes, DIM, NARROW, **on_gpu), compiled=True) for sizes in OVERHEAD],
-    }
+    for *sizes, hidden in WHOLE:
+        measure(Case(*sizes, DIM, hidden, **on_gpu), compiled=False)
+    for sizes in OVERHEAD:
+        measure(Case(*sizes, DIM, NARROW, **on_gpu), compiled=True)
 
 
 if __name__ == "__main__":
