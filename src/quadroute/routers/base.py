@@ -173,7 +173,7 @@ def _add_record(router: Router, state: dict[str, Any], prefix: str, _: object) -
 def _check_state(router: Router, state: dict[str, Any], prefix: str, *_: object) -> None:
     """A state with no record, as the first release wrote, is loaded on trust."""
     name = prefix + "options_record"
-    if name in state and state[name].any():
+    if name in state and not state[name].is_meta and state[name].any():
         check_record(name, state[name], router.recorded_options())
     saved = [value for value in state.values() if isinstance(value, Tensor)]
     device = (saved[0] if saved else router.options_record).device
