@@ -179,7 +179,7 @@ def test_moving_a_tensor_to_the_inputs_device_is_no_wait():
 @pytest.mark.parametrize(
     ("router", "operator"),
     [
-        (partial(qr.LatinRouter, 16, 8), "quadroute::seat"),
+        (partial(qr.LatinRouter, 16, 8), "quadroute::seat,"),
         (partial(qr.SimplexRouter, 16, 8, overlap=0.5), "quadroute::"),
         (partial(qr.LatinRouter, 16, 8, seats=False), None),
         (partial(qr.SimplexRouter, 16, 8), None),

@@ -96,9 +96,10 @@ class Router(ConversionHook, nn.Module):
         if dropped is None and choice.capacity is not None:
             picks = tokens.count * self.top_k
             dropped = (picks - load.sum()) / picks.clamp(min=1)
+        experts = experts.view(*x.shape[:-1], self.top_k)
         return Routing(
-            experts=experts.view(*x.shape[:-1], self.top_k),
-            weights=reshape_as_own(weights, (*x.shape[:-1], self.top_k)),
+            experts=experts,
+            weights=reshape_as_own(weights, experts.shape),
             load=load,
             loss=zero.clone() if choice.loss is None else choice.loss,
             capacity=choice.capacity,

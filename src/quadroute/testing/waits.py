@@ -11,7 +11,7 @@ _SIZED_BY_DATA = {"bincount", "nonzero", "argwhere", "masked_select", "unique", 
 
 
 class WatchForWaits(TorchFunctionMode):
-    """Raises AssertionError at such a call. `operators` collects quadroute's own, which run on the host."""
+    """Raises AssertionError at such a call. `operators` collects quadroute's own that run on the host."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -31,7 +31,8 @@ class WatchForWaits(TorchFunctionMode):
             or name in _COPIES | _ANSWERS | _SIZED_BY_DATA
         ):
             raise AssertionError(f"{name} makes the host wait for a GPU")
-        if getattr(func, "namespace", None) == "quadroute":
+        # Of those that routers call, only the table's has a form in plain torch.
+        if getattr(func, "namespace", None) == "quadroute" and func.name() != "quadroute::look_up":
             self.operators.add(func.name())
         result = func(*args, **kwargs or {})
         if name == "__get__" and isinstance(result, torch.device):

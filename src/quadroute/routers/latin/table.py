@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from quadroute._compat import assert_on_device
-from quadroute.routers.hashing import scramble
 from quadroute.routers.latin.cells import latin_cells, random_cells
+from quadroute.routers.latin.look_up import look_up
 from quadroute.routers.latin.packing import pack
 from quadroute.routers.latin.vocabulary import token_shares
 from quadroute.routers.state import from_digits, to_digits
@@ -69,19 +69,15 @@ class CellTable(nn.Module):
 
     def forward(self, ids: Tensor, positions: Tensor | None = None, spread: Tensor | None = None) -> Tensor:
         """(T, size) candidates. An id that was not counted has `spread` of the hashed rows, or one."""
-        hashed = scramble(ids)
-        draw = scramble(hashed if positions is None else hashed + positions)
-        if spread is not None:
-            hashed = hashed + draw % spread
-        hashed_row = len(self.cells) - self._hashed_rows + hashed % self._hashed_rows
-        bounds = torch.stack([ids, ids + 1]).clamp(0, self.counted_ids)
-        first, end = from_digits(self.starts[bounds])
-        # An id that was not counted has no rows of its own.
-        return self.row(torch.where(end > first, first + draw % (end - first).clamp(min=1), hashed_row))
+        positions = torch.zeros_like(ids) if positions is None else positions
+        spread = torch.ones_like(ids) if spread is None else spread
+        return self._checked(look_up(self.starts, self.cells, ids, positions, spread, self._hashed_rows))
 
     def row(self, numbers: Tensor) -> Tensor:
         """(T, size) candidates, from rows that are numbered round and round."""
-        experts = from_digits(self.cells.index_select(0, numbers % len(self.cells)))
+        return self._checked(from_digits(self.cells[numbers % len(self.cells)]))
+
+    def _checked(self, experts: Tensor) -> Tensor:
         assert_on_device(
             (experts.clamp(0, self.num_experts - 1) == experts).all(),
             "the router's table is not filled; after to_empty(), call reset_parameters() or load a state",
