@@ -38,8 +38,8 @@ def placement_page(result: Placed) -> Page:
         up="load over the mean",
     )
     depth = _score_lines(
-        "Excess in each layer.",
-        result.scores,
+        "Excess in each layer. The checkpoint's order is left out, as it would flatten the other lines.",
+        [score for score in result.scores if score.placement != IN_ORDER],
         lambda score: (layers, score.by_layer),
         across="layer",
         up="excess",
@@ -59,7 +59,7 @@ def summary(result: Placed) -> list[str]:
     """What was read, so that a user sees at once if it is not their model."""
     layout = result.layout
     dense = (result.model_layers or 0) - len(result.layers)
-    skipped = f" Layers with no load are taken as dense: {dense}." if dense > 0 else ""
+    skipped = f" Left out as dense, with no load: {_count(dense, 'layer')}." if dense > 0 else ""
     return [
         f"{_count(len(result.layers), 'MoE layer')} ({spans(result.layers)}) of {result.experts} experts, "
         f"on {layout.ranks} ranks of {_count(result.plan.experts.shape[2], 'slot')}.{skipped}",
@@ -136,7 +136,7 @@ def copies_table(result: Placed) -> Table:
         f"Excess of fresh plans for {sample if result.copies_layers != result.layers else 'all layers'}, "
         f"on the {'unseen' if result.unseen_rows else 'fitted'} loads."
     )
-    return Table(["--redundant", "slots per rank", "expert memory", _eplb_name(result), OURS], rows, caption)
+    return Table(["copies", "slots per rank", "expert memory", _eplb_name(result), OURS], rows, caption)
 
 
 def _evidence(result: Placed) -> str:

@@ -109,12 +109,14 @@ def test_vllms_ranks_are_added_up_and_its_draft_is_left_out():
     ]
 
 
-@pytest.mark.parametrize("name", ["ids.npy", "wide.npy", "ids.npz", "responses.jsonl"])
+@pytest.mark.parametrize("name", ["ids.npy", "wide.npy", "ids.json", "ids.npz", "responses.jsonl"])
 def test_vllms_routed_experts_are_counted_and_never_taken_for_counts(name):
     ids = np.random.default_rng(0).random((600, 3, 16)).argsort()[..., :2].astype(np.uint8)
     ids[:, 0] = 0
     if name.endswith(".npy"):
         np.save(name, ids.astype(np.int64) if name == "wide.npy" else ids)
+    elif name.endswith(".json"):
+        save_json(name, ids.tolist())
     elif name.endswith(".npz"):
         np.savez(name, routed_experts=ids)
     else:

@@ -68,7 +68,11 @@ def read_loads(paths: Iterable[str | PathLike[str]], previous: StoredPlan | None
                     f"{name} is a {engine} plan, not loads; to start from it, give it as --previous"
                 )
             else:
-                sources += plain.read_loads(name, content)
+                for source in plain.read_loads(name, content):
+                    if vllm.looks_like_routes(source.loads):
+                        routes.append((source.name, source.loads))
+                    else:
+                        sources.append(source)
     running = previous if previous and previous.engine == "tensorrt-llm" else None
     sources += [tensorrt_llm.read_loads(files, running) for files in tensorrt_runs.values()]
     sources += [total for parts in vllm_runs.values() for total in _add_ranks(parts)]
@@ -120,7 +124,7 @@ def _add_ranks(parts: Sequence[Source]) -> list[Source]:
 
 def _without_zeros(source: Source) -> Source:
     """A step with no tokens is an unused row of the recorder's buffer, and a layer with none is dense."""
-    busy = source.loads.any(axis=2)
+    busy = np.count_nonzero(source.loads, axis=2) > 0
     steps, layers = np.flatnonzero(busy.any(axis=1)), np.flatnonzero(busy.any(axis=0))
     loads = source.loads[np.ix_(steps, layers)]
     return replace(source, loads=loads, layers=[source.layers[layer] for layer in layers])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, whole_numbers
+from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, numbers, whole_numbers
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.npz"
@@ -61,18 +61,34 @@ def read_counts(name: str, content: Mapping[str, Any]) -> list[Source]:
     return [make_source(f"{name}[{phase}]", content[phase], content.get("layer_ids")) for phase in phases]
 
 
-def find_routes(name: str, content: Any) -> list[NDArray[np.int64]]:
-    """Each request's expert ids, (tokens, layers, k): from saved responses, or from a bare array of them."""
-    if isinstance(content, np.ndarray):
-        return [whole_numbers(name, content)] if _looks_like_routes(content) else []
-    routes = [whole_numbers(name, _decoded(name, value)) for value in _routed_experts(content)]
+def find_routes(name: str, content: Any) -> list[NDArray[Any]]:
+    """Each request's expert ids, (tokens, layers, k), from saved responses."""
+    routes = [numbers(name, _decoded(name, value)) for value in _routed_experts(content)]
+    routes = [ids for ids in routes if ids.size]
     for ids in routes:
-        if ids.ndim != 3 or ids.max(initial=0) >= _MOST_EXPERTS:
+        if not _holds_ids(ids):
             raise InputError(f"{name}: routed_experts of shape {ids.shape} are not (tokens, layers, k) ids")
-    return [ids for ids in routes if ids.size]
+    return routes
 
 
-def count_routes(routes: Sequence[tuple[str, NDArray[np.int64]]]) -> Source:
+def looks_like_routes(array: NDArray[Any]) -> bool:
+    """Tell a bare array of ids from counts of the same shape.
+
+    A token never picks an expert twice, and a step's counts have about the same total in every layer.
+    A few rows of counts could pass both tests by chance, so those must also have one of vLLM's types.
+    """
+    if not _holds_ids(array) or not 2 <= array.shape[2] <= _MOST_PICKS:
+        return False
+    sample = array[:: 1 + len(array) // 4096]
+    used = np.count_nonzero(sample, axis=2) > 0
+    if used.sum() < 1000 and array.dtype not in (np.uint8, np.uint16):
+        return False
+    totals = sample.sum(axis=2)
+    uneven = used & (totals < 0.9 * totals.max(axis=1, keepdims=True))
+    return bool(np.diff(np.sort(sample[used])).all() and uneven.sum() > used.sum() / 4)
+
+
+def count_routes(routes: Sequence[tuple[str, NDArray[Any]]]) -> Source:
     """Cut the named requests into windows, and count each window's picks."""
     first_name, first = routes[0]
     layers, experts = first.shape[1], max(int(ids.max()) for _, ids in routes) + 1
@@ -80,16 +96,29 @@ def count_routes(routes: Sequence[tuple[str, NDArray[np.int64]]]) -> Source:
     for name, ids in routes:
         if ids.shape[1] != layers:
             raise InputError(f"{name} has routes for {ids.shape[1]} layers, but {first_name} for {layers}")
-        # vLLM leaves zeros where it captured nothing: in dense layers, and for tokens that it did not run.
-        captured = ids.any(axis=2) if ids.shape[2] > 1 else np.broadcast_to(ids.any((0, 2)), ids.shape[:2])
-        cells = ids + experts * np.arange(layers)[:, None]
-        for start in range(0, len(ids), _WINDOW_TOKENS):
-            window = slice(start, start + _WINDOW_TOKENS)
-            windows.append(np.bincount(cells[window][captured[window]].ravel(), minlength=layers * experts))
-    source = make_source(first_name, np.reshape(windows, (-1, layers, experts)))
+        windows += [
+            _count_window(ids[start : start + _WINDOW_TOKENS], experts)
+            for start in range(0, len(ids), _WINDOW_TOKENS)
+        ]
     tokens = sum(len(ids) for _, ids in routes)
     note = f"The loads are counted from the expert ids of {tokens:,} tokens."
-    return replace(source, kind="window", tokens=tokens, note=note)
+    return replace(make_source(first_name, np.stack(windows)), kind="window", tokens=tokens, note=note)
+
+
+def _count_window(ids: NDArray[Any], experts: int) -> NDArray[np.int64]:
+    """vLLM leaves zeros where it captured nothing, as in a dense layer.
+
+    With one pick for each token, a zero may be expert 0, so only a whole layer of them is left out.
+    """
+    _, layers, picks = ids.shape
+    captured = np.count_nonzero(ids, axis=2 if picks > 1 else (0, 2)) > 0
+    cells = ids.astype(np.int64) + experts * np.arange(layers)[:, None]
+    cells = cells[np.broadcast_to(captured, ids.shape[:2])]
+    return np.bincount(cells.ravel(), minlength=layers * experts).reshape(layers, experts)
+
+
+def _holds_ids(array: NDArray[Any]) -> bool:
+    return array.ndim == 3 and array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < _MOST_EXPERTS
 
 
 def _routed_experts(content: Any) -> Iterator[Any]:
@@ -110,21 +139,3 @@ def _decoded(name: str, value: Any) -> Any:
         return np.load(BytesIO(b64decode(value)), allow_pickle=False)
     except (ValueError, EOFError) as error:
         raise InputError(f"{name}: routed_experts is not a .npy file in base64, as vLLM sends") from error
-
-
-def _looks_like_routes(array: NDArray[Any]) -> bool:
-    """Tell ids from counts of the same shape.
-
-    A token never picks an expert twice, and a step's counts have about the same total in every layer.
-    A few rows of counts could pass both tests by chance, so those must also have one of vLLM's types.
-    """
-    if array.ndim != 3 or array.dtype.kind not in "iu" or not 2 <= array.shape[2] <= _MOST_PICKS:
-        return False
-    used = array.any(axis=2)
-    if not used.any() or array.min() < 0 or array.max() >= _MOST_EXPERTS:
-        return False
-    if used.sum() < 1000 and array.dtype not in (np.uint8, np.uint16):
-        return False
-    totals = array.sum(axis=2)
-    uneven = used & (totals < 0.9 * totals.max(axis=1, keepdims=True))
-    return bool(np.diff(np.sort(array[used])).all() and uneven.sum() > used.sum() / 4)

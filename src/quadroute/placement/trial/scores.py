@@ -100,7 +100,7 @@ def score_placements(
     plan: Placement, layout: Layout, fitted: Loads, judged: Loads, previous: NDArray[np.int64] | None
 ) -> list[Score]:
     """Score `plan`, which saw only `fitted`, after the placements that a user would otherwise have."""
-    rivals = {IN_ORDER: _in_order(*fitted.shape[1:], layout)}
+    rivals = {IN_ORDER: _in_order(len(plan.experts), plan.num_experts, layout)}
     if previous is not None:
         rivals[PREVIOUS] = Placement(previous, plan.rule)
     rivals[EPLB] = layout.eplb(fitted)
