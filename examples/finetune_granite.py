@@ -34,7 +34,7 @@ if len(ids) < ranks * options.tokens:
 batches = ids.unfold(0, ranks * options.tokens, ranks * options.tokens).unflatten(1, (ranks, 1, -1))
 
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype="float32").train()
-experts = qr.split_experts(model, max_tokens=options.tokens, mesh=mesh, redundant=ranks, capacity_factor=1.1)
+experts = qr.split_experts(model, max_tokens=options.tokens, mesh=mesh, redundant=4, capacity_factor=1.1)
 for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh, ignored_params=experts)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.02)  # 11 GB with the gradients; AdamW would double that

@@ -9,6 +9,7 @@ float32. Each step takes fresh windows from one of the texts, and the settings t
 import argparse
 import time
 from copy import deepcopy
+from itertools import product
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -29,6 +30,7 @@ def parse_options():
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--tokens", type=int, default=512, help="on each rank")
+    parser.add_argument("--redundant", type=int, default=4, help="copies in each layer, over all ranks")
     parser.add_argument("--steps", type=int, default=6, help="after one that is not counted")
     parser.add_argument("--rows-only", action="store_true", help="no backward pass and no times")
     return parser.parse_args()
@@ -72,7 +74,7 @@ def main():
     whole = AutoModel.from_pretrained(options.model, num_hidden_layers=options.layers, dtype="float32")
     whole.train().embed_tokens.requires_grad_(False)
     models = {}
-    for redundant, factor in [(0, None), (0, 1.1), (ranks, None), (ranks, 1.1)]:
+    for redundant, factor in product((0, options.redundant), (None, 1.1)):
         model = models[redundant, factor] = deepcopy(whole, {id(whole.embed_tokens): whole.embed_tokens})
         qr.split_experts(model, max_tokens=options.tokens, redundant=redundant, capacity_factor=factor)
     steps = [
