@@ -96,6 +96,7 @@ def main():
         )
     if dist.get_rank() == 0:
         print("\n".join(lines))
+    dist.barrier()  # gloo can abort a process that exits just after its last exchange
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""Expert parallelism: Latin's equal all-to-all beside dropless top-k's, which first exchanges sizes.
+"""Expert parallelism: Latin's equal all-to-all beside dropless top-k's, which first exchanges counts.
 
     torchrun --nproc-per-node 2 benchmarks/expert_parallel/seats.py [--device cuda]
 
@@ -22,7 +22,7 @@ from quadroute.routers.presets import ROUTERS
 VOCABULARY, DIM, HIDDEN, LENGTH = 8192, 256, 256, 128
 COUNTS = 1e6 / torch.arange(1, VOCABULARY + 1)
 SHAPES = [(8, 1, 512), (8, 2, 4096), (64, 2, 4096)]
-COLUMNS = ("step", "all_to_all_single", "all_reduce", "calls", "sent", "busiest")
+COLUMNS = ("step", "all_to_all_single", "all_gather", "all_reduce", "sent", "busiest")
 
 
 def now():
@@ -40,7 +40,7 @@ def timing(name, spent):
         collective(*args, **kwargs)
         spent[name] += now() - start
         if name == "all_to_all_single":
-            spent.update(calls=1, sent=args[1].nbytes / 2**20)
+            spent.update(sent=args[1].nbytes / 2**20)
 
     with patch.object(dist, name, timed):
         yield
@@ -71,7 +71,7 @@ def step(moe, x, ids):
     moe.zero_grad()
     dist.barrier()
     start = now()
-    with timing("all_to_all_single", spent), timing("all_reduce", spent):
+    with timing("all_to_all_single", spent), timing("all_gather", spent), timing("all_reduce", spent):
         y, routing = moe(x, ids)
         (y.square().mean() + routing.loss).backward()
         dist.all_reduce(moe.router.weight.grad)
@@ -96,7 +96,7 @@ def main():
     torch.manual_seed(0)
     embedding = torch.randn(VOCABULARY, DIM).to(options.device)
     lines = [
-        "| Experts, top-k, tokens a rank | Router | Step ms | All-to-all ms | All-reduce ms | All-to-alls "
+        "| Experts, top-k, tokens a rank | Router | Step ms | All-to-all ms | Counts ms | All-reduce ms "
         "| MiB sent | Busiest rank / mean |",
         "| --- | --- |" + " --: |" * len(COLUMNS),
     ]
@@ -115,6 +115,7 @@ def main():
             lines.append(f"| {experts}, {top_k}, {tokens:,} | {name} | {cells} |")
     if dist.get_rank() == 0:
         print("\n".join(lines))
+    dist.barrier()  # gloo can abort a process that exits just after its last exchange
     dist.destroy_process_group()
 
 

@@ -167,7 +167,7 @@ def _compute(
     """Run each row through one of the `held` experts, by the arithmetic of the module that was split."""
     if len(rows) == 0:
         # An idle rank must still join the others' backward exchanges, and have zeros for its gradients.
-        return rows + sum(matrices[:0].sum() for matrices in held.values()).to(rows.dtype)
+        return rows + sum(matrices[:0].sum() for matrices in held.values())
     module.num_experts = len(next(iter(held.values())))
     ones = rows.new_ones(len(rows), 1, dtype=dtype)
     return functional_call(module, held, (rows, experts[:, None], ones, *more)).to(rows.dtype)
