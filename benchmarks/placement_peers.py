@@ -1,6 +1,6 @@
 """The planners that placement is compared with. Each returns expert ids of (layers, ranks, slots).
 
-EPLB and STAIR run from their own source, with the engines' other modules mocked. Unpack the packages in one folder:
+EPLB and STAIR run from their own source, with the engines' other modules mocked. Put both in one folder:
 
     pip install --no-deps --target peers vllm vllm-ascend
 """
@@ -47,7 +47,7 @@ class Peers:
         return ids.reshape(len(load), ranks, -1)
 
     def stair(self, steps, *, ranks, redundant, quantile=0.75, bins=STAIR_BINS):
-        """From the experts in order, on one node, with no limit on moves. The other settings are its defaults."""
+        """From the experts in order, on one node, with no limit on moves. Other settings are defaults."""
         settings = SimpleNamespace(
             z_score=NormalDist().inv_cdf(quantile),
             rank_transfer_limit=-1,
@@ -67,7 +67,7 @@ class Peers:
         return np.stack([in_order if plan is None else plan.placement.rank_expert_ids for plan in plans])
 
     def ring(self, steps, *, ranks, redundant):
-        """LPLB's ring: EPLB's order with no copies, then each rank's heaviest experts copied to the next rank."""
+        """LPLB's ring: EPLB's order with no copies, and each rank's heaviest experts copied to the next."""
         homes = self.eplb(steps, ranks=ranks, redundant=0)
         load = np.take_along_axis(steps.sum(0)[:, None], homes, axis=2)
         heaviest = np.take_along_axis(homes, np.argsort(-load)[..., : redundant // ranks], axis=2)

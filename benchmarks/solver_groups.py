@@ -2,8 +2,9 @@
 
     python -m benchmarks.solver_groups
 
-With "ranks", Z sums the variables by rank, as in a placement, and HiGHS may solve the linear programme that has
-the same busiest rank. With "dense", Z is Gaussian and tall. Each call gets a new problem, and builds its model.
+With "ranks", Z sums the variables by rank, as in a placement, and HiGHS may solve the linear programme
+with the same busiest rank. With "dense", Z is Gaussian and tall. Each call gets a new problem, and builds
+its model.
 """
 
 import time

@@ -157,5 +157,7 @@ def test_bad_input_names_the_cause_and_what_would_work(loads, options, cause):
 
 
 def test_planning_does_not_import_torch():
-    program = "import sys, quadroute; quadroute.plan_placement([[1, 2]], ranks=2); assert 'torch' not in sys.modules"
+    program = (
+        "import sys, quadroute as qr; qr.plan_placement([[1, 2]], ranks=2); assert 'torch' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)

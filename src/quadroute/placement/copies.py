@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from quadroute.placement.inputs import check_sizes, checked_steps
-from quadroute.placement.search.layouts import latin_columns
 from quadroute.placement.placement import Placement
+from quadroute.placement.search.layouts import latin_columns
 from quadroute.placement.splitting import mean_excess
 from quadroute.runtime.kernels import kernel
 
@@ -29,7 +29,7 @@ def plan_copies(loads: Any, *, ranks: int, redundant: int) -> Placement:
 
 
 def _along_columns(load: np.ndarray, ranks: int, rounds: int) -> np.ndarray:
-    """In each round, every rank copies its predecessor's heaviest expert, along a column of a Latin square."""
+    """In each round, a rank copies the heaviest expert of the one before it in a Latin square's column."""
     layout = np.arange(len(load)).reshape(ranks, -1)
     columns = latin_columns(ranks)
     for round_ in range(rounds):
@@ -46,7 +46,7 @@ def _along_columns(load: np.ndarray, ranks: int, rounds: int) -> np.ndarray:
 def _fill_up(load: np.ndarray, ranks: int, spare: int) -> np.ndarray:
     """The lightest rank with a spare slot copies the busiest rank's largest share, and fills up from it.
 
-    This is how an alias table is built. An expert that outweighs several ranks gets as many copies as it needs.
+    This is how an alias table is built. An expert that outweighs several ranks gets a copy for each.
     """
     homes = len(load) // ranks
     layout, shares = np.full((ranks, homes + spare), -1), np.zeros((ranks, homes + spare))

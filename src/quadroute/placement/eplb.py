@@ -1,6 +1,6 @@
 """EPLB's rule, the default of the serving engines: copy the heaviest experts, and pack them heaviest first.
 
-It sees summed loads only, and may put two copies of an expert on one rank. It is the baseline of every report.
+It sees summed loads only, and may put two copies of an expert on one rank. Reports use it as the baseline.
 """
 
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from quadroute.placement.inputs import check_sizes, checked_steps
-from quadroute.placement.search.layouts import eplb_layout
 from quadroute.placement.placement import Placement
+from quadroute.placement.search.layouts import eplb_layout
 
 
 def plan_eplb(loads: Any, *, ranks: int, redundant: int = 0, groups: int = 1, nodes: int = 1) -> Placement:

@@ -114,7 +114,7 @@ def checked_layout(experts: Any) -> np.ndarray:
     array = to_numpy("experts", experts)
     if array.ndim != 3 or not array.size or array.dtype.kind == "f":
         raise InputError(
-            f"a placement holds whole expert ids of shape (layers, ranks, slots), got {array.dtype} {array.shape}"
+            f"a placement holds whole ids of (layers, ranks, slots), got {array.dtype} {array.shape}"
         )
     if array.min() < 0 or array.max() >= array[0].size:
         raise InputError(

@@ -95,7 +95,7 @@ class Placement:
         array = checked_loads(loads, whole=whole)
         if array.shape[-2:] != (len(self.experts), self.num_experts):
             raise InputError(
-                f"this placement needs loads of (..., {len(self.experts)} layers, {self.num_experts} experts), "
+                f"this plan needs loads of (..., {len(self.experts)} layers, {self.num_experts} experts), "
                 f"got {array.shape}"
             )
         return split_loads(self.experts, array, exact=rule == "exact", whole=whole)

@@ -112,7 +112,7 @@ def _round(
     x: np.ndarray,
     exact: bool,
 ) -> None:
-    """Round down, and hand out the tokens left over, one to a slot. An exact split keeps its busiest rank least."""
+    """Round down, and hand out the tokens left over. An exact split keeps its busiest rank least."""
     left = totals.copy()
     for i in range(len(x)):
         x[i] = np.floor(x[i])
@@ -141,7 +141,7 @@ def _pass_along(
     x: np.ndarray,
     ceiling: float,
 ) -> bool:
-    """Place one token that is left: full ranks each pass a token on, until a rank below the ceiling takes one."""
+    """Place one token that is left: full ranks each pass a token on, until one with room takes it."""
     waiting = np.argmax(left)
     takes = np.full(len(rank_load), -1)  # The variable by which a rank was reached.
     gives = np.full(len(left), -1)  # The variable by which a group was reached.

@@ -63,7 +63,7 @@ class LayerPlanner:
             fault = "has two copies on a rank" if count_repeats(previous) else "splits a group between nodes"
             needed = min(moved_slots(layout, previous) for layout in layouts) / previous.size
             raise InputError(
-                f"previous {fault}, and mending that needs max_moved={ceil(100 * needed) / 100} or more in some layer"
+                f"previous {fault}; mending that needs max_moved={ceil(100 * needed) / 100} or more"
             )
         return keep_slots(min(allowed, key=self._excess), previous)
 
@@ -76,7 +76,7 @@ class LayerPlanner:
         return members[search.afresh(redundant=0)].reshape(self.nodes, -1)
 
     def _adjust(self, limit: MoveLimit) -> np.ndarray:
-        """Search from the previous layout. Each node replaces its repeats, and has a share of the other moves."""
+        """Search from the previous layout. Each node replaces its repeats, and shares the other moves."""
         spare = max(limit.most - count_repeats(limit.previous), 0)
         layouts = []
         for node, (experts, previous) in enumerate(self._by_node(limit.previous)):
@@ -91,7 +91,7 @@ class LayerPlanner:
         )
 
     def _closer_fits(self, layout: np.ndarray, eplb: np.ndarray) -> Iterator[np.ndarray]:
-        """Layouts that allow ever less for drift; EPLB's own, with its copies put apart; and wider searches."""
+        """Layouts that allow ever less for drift; EPLB's, with its copies put apart; wider searches."""
         for doubt in (0.3, 0.05, _LEAST_DOUBT):
             layout = self._improve(layout, doubt)
             yield layout

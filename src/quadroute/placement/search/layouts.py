@@ -21,7 +21,7 @@ def count_copies(weight: np.ndarray, redundant: int, most: int) -> np.ndarray:
 
 @kernel
 def pack(weight: np.ndarray, copies: np.ndarray, ranks: int, apart: bool) -> np.ndarray:
-    """Put each copy, heaviest first, on the lightest rank with room. `apart` keeps an expert's copies apart."""
+    """Put each copy, heaviest first, on the lightest rank with room. `apart` allows a rank only one."""
     slots = copies.sum() // ranks
     layout = np.empty((ranks, slots), np.int64)
     filled, rank_load = np.zeros(ranks, np.int64), np.zeros(ranks)
@@ -47,18 +47,18 @@ def eplb_layout(load: np.ndarray, *, ranks: int, redundant: int, groups: int, no
     """EPLB's rule: pack the groups into nodes, then copy and pack each node's experts."""
     members = np.arange(len(load)).reshape(groups, -1)
     layouts = []
-    for node_groups in pack(load[members].sum(1), np.ones(groups, np.int64), nodes, False):
+    for node_groups in pack(load[members].sum(1), np.ones(groups, np.int64), nodes, apart=False):
         experts = members[node_groups].ravel()
         copies = count_copies(load[experts], redundant // nodes, redundant + 1)
-        layouts.append(experts[pack(load[experts], copies, ranks // nodes, False)])
+        layouts.append(experts[pack(load[experts], copies, ranks // nodes, apart=False)])
     return np.concatenate(layouts)
 
 
 def latin_columns(ranks: int) -> np.ndarray:
     """Columns of the cyclic Latin square `(rank + column) % ranks`, as (columns, ranks) successors.
 
-    Each of these leads through all ranks in one cycle, and no two join the same pair of ranks. The first steps
-    to the neighbour, and the next jump about sqrt(ranks), so that two columns make every path short.
+    Each of these leads through all ranks in one cycle, and no two join the same pair of ranks. The first
+    steps to the neighbour, and the next jump about sqrt(ranks), so that two columns make every path short.
     """
     jumps = [jump for jump in range(2, ranks // 2 + 1) if gcd(jump, ranks) == 1]
     jumps.sort(key=lambda jump: abs(jump - ranks**0.5))

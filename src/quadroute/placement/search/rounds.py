@@ -14,7 +14,7 @@ from quadroute.placement.splitting import mean_excess
 _TRIES_PER_LAYER = 1_200_000
 _MOST_ROUNDS = 32
 # Copies go by an expert's mean plus this many deviations.
-_DEVIATIONS = 2.0
+DEVIATIONS = 2.0
 _JUDGED_STEPS = 256
 _JUDGED_EXACT_STEPS = 32
 
@@ -43,7 +43,7 @@ class Search:
                 start(mean, copies, self.ranks) if joins and not (last and redundant < self.ranks) else None
             )
             if layout is None:
-                layout = swaps.for_even_split(pack(mean, copies, self.ranks, True))
+                layout = swaps.for_even_split(pack(mean, copies, self.ranks, apart=True))
             return swaps.for_exact_split(layout) if joins else layout
 
         return self._best(attempt, slots=self.steps.shape[1] + redundant)
@@ -82,7 +82,7 @@ class Search:
             judged = np.concatenate([judged, traffic.sample(_JUDGED_EXACT_STEPS, rng, spread=2.0)])
 
         best, least = rival, np.inf if rival is None else mean_excess(rival, judged, exact=self.exact)
-        weight = traffic.mean + _DEVIATIONS * traffic.deviation
+        weight = traffic.mean + DEVIATIONS * traffic.deviation
         rounds = np.clip(_TRIES_PER_LAYER // (tries_for(slots) * self.nodes), 2, _MOST_ROUNDS)
         rounds = max(2, rounds // 2) if self.exact else rounds
         for number in range(rounds):

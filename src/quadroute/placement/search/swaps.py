@@ -1,4 +1,4 @@
-"""Improve a layout for the even or the exact split, by telling the annealer its items, positions and pools."""
+"""Improve a layout for the even or the exact split, by giving the annealer items, positions and pools."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class Swaps:
     seed: int = 0
 
     def for_even_split(self, layout: np.ndarray) -> np.ndarray:
-        """Swap single slots. Each rank is a pool, and a copy brings it an equal share of its expert's load."""
+        """Swap single slots. Each rank is a pool, and each copy has an equal share of its expert."""
         experts = layout.flatten()
         rank = np.arange(layout.size) // layout.shape[1]
         pools = np.eye(len(layout), dtype=bool)
@@ -59,7 +59,7 @@ class Swaps:
         pools: np.ndarray,
         tries: int,
     ) -> np.ndarray:
-        """Item i is `share[i]` of `experts[i]`. `on_rank` is (positions, ranks), and `pools` is (pools, ranks)."""
+        """Item i is `share[i]` of `experts[i]`. `on_rank` and `pools` have a column for each rank."""
         traffic, ranks = self.traffic, pools.shape[1]
         load = np.column_stack(
             [traffic.mean[experts], traffic.noise[experts] * share, traffic.factors[experts]]
@@ -79,7 +79,7 @@ class Swaps:
 
 
 def _likely_pools(holds: np.ndarray) -> np.ndarray:
-    """(pools, ranks): each rank and each copied expert's ranks, their near neighbours, and all that they reach."""
+    """(pools, ranks): each rank, each expert's ranks, those with their neighbours, and all they reach."""
     pools = np.concatenate([np.eye(holds.shape[1], dtype=np.float32), holds[holds.sum(1) > 1]])
     neighbours = np.minimum(pools.T @ pools, 1)
     reached = neighbours

@@ -26,7 +26,7 @@ class Traffic:
 
     @classmethod
     def fit(cls, steps: np.ndarray, *, ranks: int, doubt: float = 1.0) -> "Traffic":
-        """Each of `steps`, (steps, experts), counts equally. `doubt` scales what is added to their deviations."""
+        """Each row of `steps` counts equally. `doubt` scales what is added to their deviations."""
         experts = steps.shape[1]
         totals = steps.sum(1, keepdims=True)
         relative = np.divide(steps * experts, totals, out=np.ones_like(steps), where=totals > 0)

@@ -113,7 +113,7 @@ def _pivot(tableau: np.ndarray, rows: _Rows, row: int) -> None:
 
 @_inner_step
 def _change_holder(tableau: np.ndarray, rows: _Rows, groups: _Groups, g: int, rising: int) -> int:
-    """Replace a holder that has run out by a free row, or else by the rising one. Return the row that it gets."""
+    """Replace a spent holder by a free row, or else by the rising one. Return the row that it gets."""
     start, stop = groups.first_row[g], groups.first_row[g + 1]
     heir = rising
     for row in range(start, stop):
