@@ -15,6 +15,7 @@ from quadroute.runtime.progress import announce
 # What transformers itself fetches, and so what a cache that it filled must hold to be of use.
 _ESSENTIAL = [
     "config.json",
+    "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",

@@ -74,14 +74,14 @@ def _keep_what_helps(fitting: Fitting, held_out: Batches) -> tuple[Plan, list[St
         expected = (finite_logits(logits, stream.checkpoint) for logits in stream.predictions(original))
         return torch.tensor(mean_kl(document_totals(expected, stream.predictions(hidden), held_out)))
 
-    def judge(name: str, plan: Plan, best: float) -> StageResult:
+    def judge(name: str, plan: Plan, best: float | None = None) -> StageResult:
         kl = float(workspace.step(f"judged-{name}", partial(divergence, name, plan)))
-        kept = not plan.repairs or kl < best
+        kept = best is None or kl < best
         announce(f"{name}: held-out KL {kl:.4f}, {'kept' if kept else 'dropped'}")
         return StageResult(name, kl, kept=kept)
 
     plan = Plan(workspace)
-    results = [judge(Selection.name, plan, best=torch.inf)]
+    results = [judge(Selection.name, plan)]
     for kind in REPAIRS:
         if issubclass(kind, SteeringStage):
             announce(f"Running the changed model to {kind.title}")

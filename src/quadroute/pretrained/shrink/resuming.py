@@ -32,7 +32,8 @@ def folder_for(out: Path) -> Path:
 
 def model_stamps(checkpoint: Checkpoint) -> dict[str, Any]:
     """What changes when the model does. The tokenizer and its template count, as the saved text is tokens."""
-    contents = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in checkpoint.companions}
+    files = [path for path in checkpoint.companions if not path.name.startswith(("LICENSE", "NOTICE"))]
+    contents = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
     return {"weights": list(map(stamp, checkpoint.weight_files)), "config or tokenizer": contents}
 
 

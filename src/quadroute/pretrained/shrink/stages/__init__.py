@@ -8,4 +8,4 @@ from quadroute.pretrained.shrink.stages.selection import Selection
 
 # Tried in this order, and each kept only if the whole model gains by it.
 REPAIRS: tuple[type[Stage], ...] = (ExpertWeights, RouterRows, Refit)
-TITLES = {stage.name: stage.title for stage in (Selection, *REPAIRS)}
+TITLES = {Selection.name: Selection.title} | {stage.name: stage.title for stage in REPAIRS}
