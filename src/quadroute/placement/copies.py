@@ -62,7 +62,7 @@ def _fill_up(load: np.ndarray, ranks: int, spare: int) -> np.ndarray:
         giver, slot, best = 0, 0, (-1.0, -1.0)
         for rank, place in np.ndindex(layout.shape):
             if lacks[layout[rank, place]] and (rank_load[rank], shares[rank, place]) > best:
-                giver, slot, best = rank, place, (rank_load[rank], shares[rank, place])
+                giver, slot, best = rank, place, (rank_load[rank], float(shares[rank, place]))
         amount = min(shares[giver, slot], max(rank_load.mean() - rank_load[taker], 0.0))
         free = np.argmin(layout[taker])
         layout[taker, free], shares[taker, free] = layout[giver, slot], amount

@@ -15,8 +15,8 @@ _SLOTS_PER_TASK = 2048
 def split_loads(layouts: np.ndarray, loads: np.ndarray, *, exact: bool, whole: bool = False) -> np.ndarray:
     """Tokens for each slot, (..., layers, ranks, slots), from loads of (..., layers, experts)."""
     # Numba would compile again for each other kind of array.
-    layouts = np.require(layouts, requirements="CW")
-    rows = np.require(loads.reshape(-1, loads.shape[-1]), requirements="CW")
+    layouts = np.require(layouts, requirements=["C", "W"])
+    rows = np.require(loads.reshape(-1, loads.shape[-1]), requirements=["C", "W"])
     shares = np.empty((len(rows), layouts[0].size))
     grain = max(1, _SLOTS_PER_TASK // layouts[0].size)
     parallel_for(_split_rows, len(rows), layouts, rows, exact, whole, shares, grain=grain)
