@@ -38,11 +38,12 @@ class TitanRouter(Module):
 
     def init_states(self, *, buffer_device: torch.device | None = None) -> None:
         self.router.reset_parameters()
-        self.tokens_per_expert_E.zero_()
+        self.get_buffer("tokens_per_expert_E").zero_()
 
     def _parallelize(self, context: Any) -> None:
         """Mark the router's parameters as torchtitan marks its own gate's. Its FSDP takes no others."""
         self._parallelized, layout = True, router_gate_sharding_config().state_shardings["weight"]
+        module: Any
         for module in self.router.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 Module._spmd_distribute_state(module, context, name, parameter, layout, is_param=True)

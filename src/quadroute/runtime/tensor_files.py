@@ -54,5 +54,5 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
         checksum = zlib.crc32(f"{name}{tuple(tensor.shape)}".encode(), checksum)
         if tensor.numel():
             content = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-            checksum = zlib.crc32(content.numpy(), checksum)
+            checksum = zlib.crc32(content.numpy().data, checksum)
     return f"{checksum:08x}"
