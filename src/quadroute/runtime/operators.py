@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from quadroute._compat import keep_at_exit, spare_compiler_import
 
@@ -64,15 +63,3 @@ def define_operator(
         return defined
 
     return define
-
-
-def is_intercepted(values: tuple[Any, ...]) -> bool:
-    """Whether a tracer or a transform is watching. It would take a result from NumPy for a constant."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function(values)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
