@@ -142,9 +142,9 @@ def test_a_report_that_cannot_be_written_leaves_no_plan_behind(monkeypatch):
     assert not list(Path("out").iterdir())
 
 
-def test_recorded_loads_need_no_transformers():
+def test_recorded_loads_need_neither_torch_nor_transformers():
     program = (
         f"import sys; from quadroute.cli import main; assert main({['place', 'loads.json', *SIZES]}) == 0; "
-        "assert not {'transformers'} & set(sys.modules)"
+        "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
