@@ -56,7 +56,7 @@ def main():
         compare("padded blocks", case, step, lambda moe=moe: patch.object(moe, "dispatch", "packed"))
     case = Case(8, 2, 128, 256, 256, torch.bfloat16)
     compare(
-        "widened products", case, case.training_step(case.latin()), lambda: never(products, "_is_emulated")
+        "widened products", case, case.training_step(case.latin()), lambda: never(products, "is_emulated")
     )
     for sizes in [(8, 2, 1, 192, 256), (64, 8, 1, 1024, 512)]:
         for dtype in (torch.float32, torch.bfloat16):

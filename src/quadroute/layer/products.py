@@ -17,7 +17,7 @@ _EMULATED = (torch.float16,) if cpu_multiplies_bfloat16() else (torch.float16, t
 def multiply(rows: Tensor, matrices: Tensor, ends: Tensor | None) -> Tensor:
     """Each expert's (n, a) rows times its (a, b) matrix. With no `ends`, all have equally many rows."""
     count, each = len(matrices), rows.shape[0] // len(matrices)
-    if ends is None and not _is_emulated(rows):
+    if ends is None and not is_emulated(rows):
         return torch.bmm(rows.unflatten(0, (count, each)), matrices).flatten(0, 1)
     if ends is None:  # One expert at a time, so that no wide copy of them all is made.
         ends = torch.arange(1, count + 1, device=rows.device) * each
@@ -53,13 +53,13 @@ def correlate_packed(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
-    if not _is_emulated(out):
+    if not is_emulated(out):
         return torch.mm(left, right, out=out)
     wide = torch.empty_like(out, dtype=torch.float32)  # Given `out`, autocast leaves a product alone.
     return out.copy_(torch.mm(left.float(), right.float(), out=wide))
 
 
-def _is_emulated(rows: Tensor) -> bool:
+def is_emulated(rows: Tensor) -> bool:
     """Whether this is a 16-bit type on a CPU that multiplies it many times faster as float32."""
     return rows.is_cpu and rows.dtype in _EMULATED
 
@@ -70,7 +70,7 @@ def _can_group(rows: Tensor, experts: int, inner: int, outer: int) -> bool:
         return False
     if rows.is_cuda:
         return rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
-    return rows.is_cpu and rows.dtype != torch.float64 and not _is_emulated(rows)
+    return rows.is_cpu and rows.dtype != torch.float64 and not is_emulated(rows)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:

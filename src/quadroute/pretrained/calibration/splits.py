@@ -74,7 +74,7 @@ def windows_to_route(checkpoint: Checkpoint, options: TextOptions, device: torch
     check_weights(checkpoint)
     [windows] = _gather_windows(checkpoint, options, [], device)
     needed = streaming_bytes(checkpoint, total_tokens(windows))
-    check_memory(needed, device, f"running {checkpoint.name}", "lower --tokens, or use a larger device")
+    check_memory(needed, device, f"running {checkpoint.name}")
     return windows
 
 
@@ -83,11 +83,8 @@ def gather_texts(
 ) -> Texts:
     judged = max(options.tokens // 16, min(options.tokens // 4, _HELD_OUT_TOKENS))
     text, held_out, test = _gather_windows(checkpoint, options, [judged, judged], device)
-    tokenizer, seed, length = (
-        checkpoint.tokenizer,
-        options.seed,
-        window_length(checkpoint.config, options.tokens),
-    )
+    tokenizer, seed = checkpoint.tokenizer, options.seed
+    length = window_length(checkpoint.config, options.tokens)
     count = ceil(random_share * total_tokens(text) / length)
     windows = text + supplement(
         text, tokenizer, vocab_size=checkpoint.vocab_size, count=count, length=length, seed=seed

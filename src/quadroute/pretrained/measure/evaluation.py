@@ -40,7 +40,7 @@ def evaluate_sources(
     samples = _samples(original, options, device)
     longest = max(len(batches.ids) for batches in samples.values()) * processes.world_size()
     needed = sum(_memory(model, longest) for model in (original, candidate))
-    check_memory(needed, device, "comparing these models", "lower --tokens, or use a larger device")
+    check_memory(needed, device, "comparing these models")
     first, second = _predictor(original, device), _predictor(candidate, device)
     results = {}
     for name, batches in samples.items():

@@ -10,6 +10,8 @@ from quadroute.runtime import processes
 from quadroute.runtime.device import GIB, free_memory
 from quadroute.runtime.errors import InputError
 
+_LESS = "lower --tokens, or use a larger device"
+
 
 def whole_bytes(checkpoint: Checkpoint) -> int:
     """All the weights, as transformers loads them."""
@@ -27,7 +29,7 @@ def streaming_bytes(checkpoint: Checkpoint, tokens: int, *, layers: int = 2, sta
     return (sizes.pop(None) + layers * max(sizes.values()) + states * hidden) * checkpoint.dtype.itemsize
 
 
-def check_memory(needed: float, device: torch.device, job: str, advice: str) -> None:
+def check_memory(needed: float, device: torch.device, job: str, advice: str = _LESS) -> None:
     """`needed` is for one process. On a CPU, those of one machine share its memory."""
     if device.type == "cpu":
         needed *= int(os.environ.get("LOCAL_WORLD_SIZE", 1))

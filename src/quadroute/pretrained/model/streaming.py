@@ -18,6 +18,7 @@ from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import EMBEDDING, HEAD, Checkpoint
 from quadroute.pretrained.model.loading import check_weights
 from quadroute.pretrained.model.mixture import Mixture
+from quadroute.pretrained.model.widening import WideProducts
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import track
@@ -121,9 +122,8 @@ class Stream:
     def _load_ends(self) -> None:
         tensors = self._read(self.model, "")
         # A model that ties the two may store either.
-        tensors = (
-            dict.fromkeys((EMBEDDING, HEAD), tensors[EMBEDDING if EMBEDDING in tensors else HEAD]) | tensors
-        )
+        either = tensors[EMBEDDING if EMBEDDING in tensors else HEAD]
+        tensors = {EMBEDDING: either, HEAD: either} | tensors
         self.model.load_state_dict(tensors, assign=True)
         # Rotary tables are computed, not stored, so the skeleton's are empty.
         self.model.model.rotary_emb = type(self.model.model.rotary_emb)(self.model.config).to(self.device)
@@ -181,7 +181,8 @@ class Stream:
 
         done, hidden = after or (-1, self.embed(batches.ids))
         for index in track(range(done + 1, len(self)), description):
-            hidden = step(index, hidden)
+            with WideProducts():
+                hidden = step(index, hidden)
         return hidden[batches.predicts]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -192,4 +193,7 @@ class Stream:
 
     def predictions(self, hidden: Tensor) -> Iterator[Tensor]:
         """Logits, a few rows at a time: all at once they would be larger than a layer."""
-        return map(self.logits, hidden.split(HEAD_TOKENS))
+        for rows in hidden.split(HEAD_TOKENS):
+            with WideProducts():
+                logits = self.logits(rows)
+            yield logits

@@ -61,12 +61,7 @@ def needs_of(checkpoint: Checkpoint, budget: Budget, tokens: int) -> Needs:
 
 def check_needs(needs: Needs, checkpoint: Checkpoint, workspace: Path, device: torch.device) -> None:
     """What an interrupted run has written is taken off, and so is a download that goes to another disk."""
-    check_memory(
-        needs.memory - _RUNTIME,
-        device,
-        f"shrinking {checkpoint.name}",
-        "lower --tokens, or use a larger device",
-    )
+    check_memory(needs.memory - _RUNTIME, device, f"shrinking {checkpoint.name}")
     written = sum(path.stat().st_size for path in workspace.rglob("*") if path.is_file())
     shares_disk = checkpoint.folder.stat().st_dev == nearest_existing(workspace).stat().st_dev
     check_disk(workspace, needs.disk - written - (0 if shares_disk else checkpoint.download_bytes))
