@@ -63,7 +63,11 @@ def figures(folder):
     """results.json without its times and paths."""
 
     def kept(pairs):
-        return [v for k, v in pairs if not k.endswith(("_ms", "speed", "folder", "text", "valid", "test", "column"))]
+        return [
+            v
+            for k, v in pairs
+            if not k.endswith(("_ms", "speed", "folder", "text", "valid", "test", "column"))
+        ]
 
     return json.loads(Path(folder, "results.json").read_text(), object_pairs_hook=kept)
 
