@@ -15,6 +15,8 @@ from quadroute.routers.presets import ROUTERS
 if not find_spec("torchtitan"):
     pytest.skip("needs torchtitan", allow_module_level=True)
 
+import torch_remat as remat
+
 from tests.layer import titan_ranks
 from tests.layer.titan_ranks import DIM, EXPERTS, TOKENS, TOP_K, filled, swap_router, titan_moe
 
@@ -35,7 +37,9 @@ def test_each_real_token_gets_its_routed_experts_and_padding_none(name):
     router = ROUTERS[name](DIM, EXPERTS, top_k=TOP_K, seed=0)
     moe = filled(titan_moe(), router)
     x, ids, padding = torch.randn(TOKENS, DIM) + 2, torch.randint(9, (TOKENS,)), torch.arange(TOKENS) >= 80
-    y, routing = moe(x, padding_mask_T=padding, token_ids=ids), router(x[:80], ids[:80])
+    with torch.random.fork_rng([]):  # Both calls draw the same noise.
+        y = moe(x, padding_mask_T=padding, token_ids=ids)
+    routing = router(x[:80], ids[:80])
     alone = [
         moe.routed_experts(
             x[:80], torch.ones(80, 3) / 3, torch.full((80, 3), expert), 3 * load.expand(80, -1)
@@ -68,3 +72,28 @@ def test_two_ranks_under_torchtitans_fsdp_train_as_one_process(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, titan_ranks.__file__, tmp_path], env=os.environ | settings, check=True)
+
+
+@pytest.mark.parametrize("name", ["latin", "noisy"])
+def test_torchtitans_recomputation_keeps_the_routes_and_counts_them_once(name):
+    """It does not restore the random state, so a router that ran again would draw other noise."""
+    router = (
+        qr.LatinRouter(DIM, EXPERTS, TOP_K)
+        if name == "latin"
+        else qr.TopKRouter(DIM, EXPERTS, TOP_K, noise=3)
+    )
+    moe, ids = filled(titan_moe(), router), torch.randint(9, (TOKENS,))
+    x, outcomes = torch.randn(TOKENS, DIM, requires_grad=True), []
+
+    moe.configure_remat_regions([])
+
+    def block(x):
+        return moe(2 * x, token_ids=ids, padding_mask_T=ids == 0)
+
+    for forward in (block, remat.checkpoint()(block)):
+        torch.manual_seed(1)
+        moe.zero_grad()
+        forward(x).square().sum().backward()
+        outcomes.append([x.grad, router.take_counts(), *(parameter.grad for parameter in moe.parameters())])
+        x.grad = None
+    assert_close(*outcomes)

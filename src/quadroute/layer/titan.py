@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch_remat as remat
 from torch import Tensor
 from torchtitan.models.base.module import Module
 from torchtitan.models.common.moe.sharding import router_gate_sharding_config
@@ -60,10 +61,24 @@ class TitanRouter(Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """(T, k) weights, (T, k) experts and their (T, E) map. `padding_mask_T` is True on padding."""
         mask = None if padding_mask_T is None else ~padding_mask_T
+        # torchtitan recomputes a block without its random state, so the first routes must be kept.
+        route = remat.region(self._route, self.remat_region_name("routing_decision"), recompute=False)
+        results = route(x, token_ids, positions, mask, aux_loss_denominator)
+        remat.recompute_needs_tensor(*results)
+        return results
+
+    def _route(
+        self,
+        x: Tensor,
+        token_ids: Tensor | None,
+        positions: Tensor | None,
+        mask: Tensor | None,
+        step_tokens: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         routing = self.router(x, token_ids=token_ids, positions=positions, mask=mask)
         share = routing.loss.new_ones(())
-        if aux_loss_denominator is not None:
-            share = (x.shape[0] if mask is None else mask.sum()) / aux_loss_denominator.clamp(min=1)
+        if step_tokens is not None:
+            share = (x.shape[0] if mask is None else mask.sum()) / step_tokens.clamp(min=1)
         weights = carry_loss(routing.weights, routing.loss, share) * self.route_scale
         experts = _filled(routing.experts, self.num_experts)
         used = experts.new_zeros(x.shape[0], self.num_experts, dtype=torch.bool).scatter_(1, experts, True)
