@@ -24,11 +24,12 @@ from statistics import median
 import torch
 
 from quadroute.experiments.contestants import Contestant
+from quadroute.experiments.corpus import load_corpus
 from quadroute.experiments.evaluation import layer_times
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import measure
 from quadroute.experiments.settings import SIZES, Settings
-from quadroute.experiments.trainer import Trainer, corpus_for
+from quadroute.experiments.trainer import Trainer
 from quadroute.report.results import read_results, write_results
 from quadroute.routers.latin.router import LOGIT_SCALE
 from quadroute.routers.presets import ROUTERS
@@ -263,7 +264,7 @@ def main():
     arguments = parse()
     device, shape = pick_device(arguments.device), SIZES[arguments.size]
     texts = (arguments.data / f"{split}.txt" for split in ("train", "valid", "test"))
-    corpus = corpus_for(Settings(size=arguments.size, steps=LONGER * arguments.steps), *texts)
+    corpus = load_corpus(Settings(size=arguments.size, steps=LONGER * arguments.steps), *texts)
     setup = {"steps": arguments.steps, "model": asdict(shape), "corpus": corpus.describe()}
     results = {**setup, "timings": {}, "runs": []}
     if arguments.out.exists():

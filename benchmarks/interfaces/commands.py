@@ -18,8 +18,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from quadroute.experiments.contestants import find_contestants
+from quadroute.experiments.corpus import load_corpus
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import Trainer, corpus_for
+from quadroute.experiments.trainer import Trainer
 from quadroute.pretrained.calibration.windows import window_length
 from quadroute.pretrained.model.hub import bars_on_terminal_only
 from quadroute.text.builtin import builtin_documents
@@ -81,7 +82,7 @@ def read(path):
 
 def step_seconds(text, router):
     settings = Settings()
-    corpus = corpus_for(settings, text)
+    corpus = load_corpus(settings, text)
     model = find_contestants(router)[0].build(settings, corpus, seed=0)
     return seconds(Trainer(model, corpus, settings, learning_rate=1e-2, seed=0).advance, repeat=STEPS)
 

@@ -25,10 +25,11 @@ from benchmarks.solver_experiment.classifier import Classifier, train_classifier
 from benchmarks.solver_experiment.race import SOLVER, Race
 from benchmarks.solver_experiment.rivals import RIVALS, Problems
 from quadroute.experiments.contestants import find_contestants
+from quadroute.experiments.corpus import load_corpus
 from quadroute.experiments.history import load_cv
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import Trainer, corpus_for
+from quadroute.experiments.trainer import Trainer
 from quadroute.fitting.columns import RIDGES, TEMPERATURE, column_problem
 from quadroute.fitting.groups import RIDGE, group_problem
 from quadroute.fitting.probe import Probe
@@ -68,7 +69,7 @@ def language_task(arguments, top_k, refit_every=0):
         experts=EXPERTS, top_k=top_k, steps=arguments.steps, refit="columns", refit_every=refit_every
     )
     texts = (arguments.data / "wikitext-2" / f"{name}.txt" for name in ("train", "valid", "test"))
-    corpus = corpus_for(settings, *texts)
+    corpus = load_corpus(settings, *texts)
     model = find_contestants(BASELINES[top_k])[0].build(settings, corpus, seed=0)
     trainer = Trainer(model, corpus, settings, learning_rate=settings.shape.learning_rate, seed=0)
     trainer.train(

@@ -15,9 +15,10 @@ from safetensors.torch import load_file, save_file
 import quadroute as qr
 from quadroute.cli import main
 from quadroute.commands import job as jobs
+from quadroute.experiments.corpus import load_corpus
 from quadroute.experiments.evaluation import perplexity
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import Trainer, corpus_for
+from quadroute.experiments.trainer import Trainer
 from tests.experiments.micro import FLAGS, OPTIONS, write_text
 
 JOB = {**OPTIONS, "device": "cpu", "out": "out", "resume": True}
@@ -217,7 +218,7 @@ def test_a_model_of_version_0_1_opens_whole(monkeypatch):
     assert stored_files() == before
     stored = json.loads(before["results.json"])["runs"][0]
     assert {name: getattr(training.run, name) for name in stored} == stored
-    corpus = corpus_for(Settings(**OPTIONS), "text.txt")
+    corpus = load_corpus(Settings(**OPTIONS), "text.txt")
     assert perplexity(training.model, corpus.valid, 8) == pytest.approx(stored["valid_perplexity"], rel=1e-4)
 
 

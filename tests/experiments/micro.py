@@ -3,8 +3,9 @@
 import random
 
 from quadroute.experiments.contestants import find_contestants
+from quadroute.experiments.corpus import load_corpus
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import Trainer, corpus_for
+from quadroute.experiments.trainer import Trainer
 
 OPTIONS = {"size": "micro", "batch": 8, "experts": 4, "steps": 12}
 FLAGS = [word for name, value in OPTIONS.items() for word in (f"--{name}", str(value))]
@@ -19,6 +20,6 @@ def write_text(path, seed=0):
 
 def make_trainer(text, router, device="cpu", **options):
     settings = Settings(**{**OPTIONS, **options})
-    corpus = corpus_for(settings, text).to(device)
+    corpus = load_corpus(settings, text).to(device)
     model = find_contestants(router)[0].build(settings, corpus, seed=0)
     return Trainer(model, corpus, settings, learning_rate=1e-2, seed=0)

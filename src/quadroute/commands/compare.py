@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +17,10 @@ from quadroute.experiments.settings import (
     check_learning_rate,
     refit_method,
 )
-from quadroute.experiments.trainer import Trainer
 from quadroute.report.table import cell
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_count
+from quadroute.runtime.output import Folder
 from quadroute.runtime.processes import joined, launched_count
 from quadroute.runtime.progress import announce
 from quadroute.text.sources import Text
@@ -48,7 +47,7 @@ def compare(
     seeds: int = 1,
     refit: str | None = None,
     device: str = "auto",
-    out: str | PathLike[str] | None = None,
+    out: Folder | None = None,
     resume: bool = False,
     **options: Any,
 ) -> Comparison:
@@ -69,29 +68,20 @@ def compare(
         raise InputError("compare runs in one process; only train runs under torchrun")
     plan = list(product(range(seeds), rates, contestants))
     texts = {"text": text, "valid": valid, "test": test}
-    with (
-        joined(chosen),
-        open_job(
-            "compare", contestants, settings, texts, chosen, column=column, out=out, resume=resume
-        ) as job,
-    ):
+    opened = open_job("compare", contestants, settings, texts, column, chosen, out=out, resume=resume)
+    with joined(chosen), opened as job:
         finished = {(run.seed, run.learning_rate, run.router) for run in job.runs}
         for number, (seed, rate, contestant) in enumerate(plan, start=1):
             if (seed, rate, contestant.name) not in finished:
-                _add_run(job, contestant, settings, rate, seed, f"[{number}/{len(plan)}]")
+                _add_run(job, contestant, rate, seed, f"[{number}/{len(plan)}]")
     return Comparison(job.folder, tuple(job.runs))
 
 
-def _add_run(
-    job: Job, contestant: Contestant, settings: Settings, rate: float, seed: int, place: str
-) -> None:
+def _add_run(job: Job, contestant: Contestant, rate: float, seed: int, place: str) -> None:
     label = f"{contestant.name}, rate {rate!r}, seed {seed}"
-    checkpoint = (
-        job.folder / f"unfinished-{hashlib.sha256(ascii(label).encode()).hexdigest()[:12]}.safetensors"
-    )
-    trainer = Trainer(
-        contestant.build(settings, job.corpus, seed), job.corpus, settings, learning_rate=rate, seed=seed
-    )
+    digest = hashlib.sha256(ascii(label).encode()).hexdigest()[:12]
+    checkpoint = job.folder / f"unfinished-{digest}.safetensors"
+    trainer = job.trainer(contestant, rate, seed)
     job.save()
     trainer.train(f"{place} {label}", checkpoint=checkpoint, checkpoint_every=CHECKPOINT_EVERY)
     job.add(run := measure(contestant.name, trainer))

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from quadroute.experiments.contestants import Contestant, describe_router
+from quadroute.experiments.corpus import Corpus, load_corpus
 from quadroute.experiments.language_model import LanguageModel
 from quadroute.experiments.precision import autocast, describe_machine
 from quadroute.experiments.run import Run
 from quadroute.experiments.settings import Settings
-from quadroute.experiments.trainer import corpus_for, own_noise
+from quadroute.experiments.trainer import Trainer, own_noise
 from quadroute.report.comparison import comparison_page
 from quadroute.report.page import write_page
 from quadroute.report.results import read_results, write_results
@@ -31,7 +32,6 @@ from quadroute.runtime.output import (
 )
 from quadroute.runtime.processes import from_leader, leads, wait_for_all, world_size
 from quadroute.runtime.progress import announce
-from quadroute.text.corpus import Corpus
 from quadroute.text.sources import Text, find_sources
 
 # Drawing the report takes a second or two, which is as long as a short run.
@@ -46,11 +46,16 @@ class Job:
 
     command: str
     folder: Path
+    settings: Settings
     corpus: Corpus
     header: dict[str, Any]
     runs: list[Run]
     _drawn_runs: int = 0
     _drawn_at: float = field(default_factory=time.monotonic)
+
+    def trainer(self, contestant: Contestant, learning_rate: float, seed: int) -> Trainer:
+        model = contestant.build(self.settings, self.corpus, seed)
+        return Trainer(model, self.corpus, self.settings, learning_rate=learning_rate, seed=seed)
 
     def add(self, run: Run) -> None:
         self.runs.append(run)
@@ -75,9 +80,9 @@ def open_job(
     contestants: Sequence[Contestant],
     settings: Settings,
     texts: Mapping[str, Text | None],
+    column: str | None,
     device: torch.device,
     *,
-    column: str | None,
     out: Folder | None,
     resume: bool,
     fixed: dict[str, Any] | None = None,
@@ -87,7 +92,7 @@ def open_job(
         _check_device(contestants, settings, device)
         earlier_results(out, command, resume)
         files = {split: find_sources(text, column) for split, text in texts.items()}
-        corpus = corpus_for(settings, **files, column=column).to(device)
+        corpus = load_corpus(settings, **files, column=column).to(device)
         header: dict[str, Any] = {
             "settings": {**asdict(settings), **(fixed or {})},
             "model": asdict(settings.shape),
@@ -115,7 +120,7 @@ def open_job(
         # Every process must have seen the folder vacant before one of them fills it.
         wait_for_all()
         folder, runs = from_leader(claim)
-        job = Job(command, folder, corpus, header, runs)
+        job = Job(command, folder, settings, corpus, header, runs)
         with advice_on_stop(f"to go on, add --resume --out {shlex.quote(str(folder))}"):
             if not runs:
                 job.save()

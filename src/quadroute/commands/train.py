@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from quadroute.fitting import load_fitted
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_count
 from quadroute.runtime.limits import MAX_SEED
-from quadroute.runtime.output import write_text
+from quadroute.runtime.output import Folder, write_text
 from quadroute.runtime.processes import joined, launched_count, leads, wait_for_all
 from quadroute.runtime.tensor_files import load_checked, save_tensors
 from quadroute.text.sources import Text
@@ -47,7 +46,7 @@ def train(
     refit: str | None = None,
     checkpoint_every: int = CHECKPOINT_EVERY,
     device: str = "auto",
-    out: str | PathLike[str] | None = None,
+    out: Folder | None = None,
     resume: bool = False,
     **options: Any,
 ) -> Training:
@@ -64,30 +63,21 @@ def train(
     _check_processes(settings, processes)
     fixed = {"router": contestant.name, "lr": rate, "seed": seed, "processes": processes}
     texts = {"text": text, "valid": valid, "test": test}
+    opened = open_job(
+        "train", [contestant], settings, texts, column, chosen, out=out, resume=resume, fixed=fixed
+    )
     with ExitStack() as stack:
         with joined(chosen):
-            opened = open_job(
-                "train",
-                [contestant],
-                settings,
-                texts,
-                chosen,
-                column=column,
-                out=out,
-                resume=resume,
-                fixed=fixed,
-            )
             job = stack.enter_context(opened)
-            model = contestant.build(settings, job.corpus, seed)
-            trainer = Trainer(model, job.corpus, settings, learning_rate=rate, seed=seed)
-            finished = _load_if_finished(job, model)
+            trainer = job.trainer(contestant, rate, seed)
+            finished = _load_if_finished(job, trainer.model)
             if not finished:
                 _take_steps(job, trainer, contestant.name, checkpoint_every)
         # The first process alone measures, once the group has closed: a refit must not wait for the others.
         if leads() and not finished:
             _finish(job, trainer, contestant.name)
     check_converged(job.runs)
-    return Training(job.folder, job.runs[0] if leads() else None, model.eval(), job.corpus.tokenizer)
+    return Training(job.folder, job.runs[0] if leads() else None, trainer.model.eval(), job.corpus.tokenizer)
 
 
 def _check_processes(settings: Settings, processes: int) -> None:

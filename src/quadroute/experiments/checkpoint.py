@@ -19,9 +19,9 @@ def unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
-def save_checkpoint(path: Path, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+def save_checkpoint(path: Path, **parts: Mapping[str, Tensor]) -> None:
     """Store each tensor as "part/name"."""
-    tensors = {f"{part}/{name}": tensor for part, named in state.items() for name, tensor in named.items()}
+    tensors = {f"{part}/{name}": tensor for part, named in parts.items() for name, tensor in named.items()}
     save_checked(unshared(tensors), path, _METADATA)
 
 

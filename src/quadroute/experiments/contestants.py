@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quadroute.experiments.corpus import Corpus
 from quadroute.experiments.language_model import LanguageModel
 from quadroute.experiments.settings import Settings
 from quadroute.layer.experts import FeedForward
@@ -23,7 +24,6 @@ from quadroute.routers.latin.vocabulary import count_tokens
 from quadroute.routers.presets import ROUTERS, build_router
 from quadroute.routers.state import router_options
 from quadroute.runtime.errors import InputError
-from quadroute.text.corpus import Corpus
 
 Factory = Callable[..., Router]
 RouterSpec = str | Factory
@@ -110,11 +110,8 @@ def _code(member: Any) -> str:
 
 
 def _label(spec: RouterSpec) -> str:
-    return (
-        spec
-        if isinstance(spec, str)
-        else getattr(getattr(spec, "func", spec), "__name__", type(spec).__name__)
-    )
+    named = getattr(spec, "func", spec)  # a partial has no name of its own
+    return spec if isinstance(spec, str) else getattr(named, "__name__", type(spec).__name__)
 
 
 def _factory(spec: RouterSpec) -> Factory | None:

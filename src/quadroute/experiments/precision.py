@@ -15,11 +15,8 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
 def describe_machine(precision: str, device: torch.device) -> str:
     """The device and precision in words, such as "CPU, 2 threads, bfloat16"."""
     threads = torch.get_num_threads()
-    name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"CPU, {threads} thread{'s' * (threads > 1)}"
-    )
+    cpu = f"CPU, {threads} thread{'s' * (threads > 1)}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu
     return f"{name}, {_resolve(precision, device)}"
 
 

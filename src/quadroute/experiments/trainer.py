@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from quadroute.experiments.checkpoint import State, load_checkpoint, loading, save_checkpoint
+from quadroute.experiments.corpus import Corpus, Epochs
 from quadroute.experiments.cuda_graph import GraphedStep
 from quadroute.experiments.history import History, step_statistics
 from quadroute.experiments.language_model import LanguageModel
@@ -22,31 +23,11 @@ from quadroute.routers.balance import update_balance
 from quadroute.runtime.device import clock
 from quadroute.runtime.processes import leads, rank, summed, world_size
 from quadroute.runtime.progress import track
-from quadroute.text.corpus import Corpus, load_corpus
-from quadroute.text.epochs import Epochs
-from quadroute.text.sources import Text
 
 _WARM_UP_SHARE = 0.05
 _FINAL_RATE = 0.1
 _TIMED_STEPS = 10
 _SCORED_BATCHES = 64
-
-
-def corpus_for(
-    settings: Settings, text: Text, valid: Text = (), test: Text = (), column: str | None = None
-) -> Corpus:
-    """The texts, tokenized and cut to suit the model and the length of the run."""
-    shape = settings.shape
-    return load_corpus(
-        text,
-        valid=valid,
-        test=test,
-        column=column,
-        vocab_size=shape.vocab_size,
-        context=shape.context,
-        batch=settings.batch,
-        steps=settings.steps,
-    )
 
 
 class Trainer:
@@ -167,9 +148,7 @@ class Trainer:
             f"{index}/{name}": value for index, named in moments.items() for name, value in named.items()
         }
         if leads():
-            save_checkpoint(
-                path, {"model": self.model.state_dict(), "optimizer": optimizer, "progress": progress}
-            )
+            save_checkpoint(path, model=self.model.state_dict(), optimizer=optimizer, progress=progress)
 
     def _restore(self, state: State) -> None:
         load_fitted(self.model, state["model"])

@@ -108,12 +108,10 @@ def _fit_layer(name: str, method: Method, probe: Probe, held_out: Sequence[Any])
     router = selection.best.router
     if selection.is_clear:
         after = judge.token_losses(router).mean().item()
+    elif isinstance(present, FittedRouter):
+        router = present
     else:
-        router = (
-            present
-            if isinstance(present, FittedRouter)
-            else method.unchanged(present).to(selection.best.b.device)
-        )
+        router = method.unchanged(present).to(selection.best.b.device)
     if after < before:
         probe.moe.router = router
     solutions = [solution for candidate in selection.tried for solution in candidate.solutions]

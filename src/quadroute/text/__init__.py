@@ -1,1 +1,1 @@
-"""Files to documents to token batches."""
+"""Files to documents, and documents to tokens."""

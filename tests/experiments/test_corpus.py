@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from quadroute import InputError
+from quadroute.experiments.corpus import Epochs, load_corpus
+from quadroute.experiments.settings import Settings
 from quadroute.text.builtin import builtin_documents
-from quadroute.text.corpus import load_corpus
 from quadroute.text.documents import Document
-from quadroute.text.epochs import Epochs
 from quadroute.text.tokenizer import encode, train_tokenizer
 
-SHAPE = {"vocab_size": 300, "context": 16, "batch": 4, "steps": 10}
+SETTINGS = Settings(size="micro", batch=4, steps=10)
 TEXT = "".join(f"line {index} of the text\n" for index in range(2000))
 
 
@@ -25,7 +25,7 @@ def test_any_text_survives_encoding():
 
 
 def test_the_splits_share_no_window_and_the_end_is_held_out(text):
-    corpus = load_corpus(text, **SHAPE)
+    corpus = load_corpus(SETTINGS, text)
     rows = torch.cat([corpus.train, corpus.calibration, corpus.valid])
     assert len(rows.unique(dim=0)) == len(rows)
     held_out = corpus.tokenizer.decode(corpus.valid[:, :-1].flatten().tolist())
@@ -36,7 +36,7 @@ def test_the_same_text_gives_the_same_corpus_however_it_was_saved(text, tmp_path
     (tmp_path / "b.TXT").write_bytes(TEXT[:-1].replace("\n", "\r\n").encode("utf-8-sig"))
     (tmp_path / "c.txt").write_text(TEXT.replace("line 7 ", "line 8 "))
     clean, saved, other = (
-        load_corpus(tmp_path / name, **SHAPE).describe() for name in ("a.txt", "b.TXT", "c.txt")
+        load_corpus(SETTINGS, tmp_path / name).describe() for name in ("a.txt", "b.TXT", "c.txt")
     )
     assert clean == saved != other
 
@@ -47,7 +47,7 @@ def test_a_short_text_is_refused_with_what_it_needs(text, tmp_path, split):
     with pytest.raises(
         InputError, match=rf"{split[:4].replace('text', 'training')}.* too short: it has \d+ tokens"
     ):
-        load_corpus(**{"text": text, split: tmp_path / "short.txt"}, **SHAPE)
+        load_corpus(SETTINGS, **{"text": text, split: tmp_path / "short.txt"})
 
 
 def test_an_epoch_uses_each_window_once_and_a_batch_depends_on_its_step_alone():

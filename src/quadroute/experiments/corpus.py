@@ -3,10 +3,12 @@
 import hashlib
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from quadroute.experiments.settings import Settings
 from quadroute.runtime.errors import InputError
 from quadroute.text.builtin import builtin_documents
 from quadroute.text.documents import Document, read_documents
@@ -45,27 +47,35 @@ class Corpus:
         return {"train": self.train, "calibration": self.calibration, "valid": self.valid, "test": self.test}
 
 
+class Epochs:
+    """The windows in a new order each epoch. A batch depends on its step alone, so a run can resume."""
+
+    def __init__(self, windows: Tensor, size: int, *, seed: int) -> None:
+        self._windows, self._size, self._seed = windows, size, seed
+        self._epoch, self._order = -1, torch.empty(0)
+
+    def __getitem__(self, step: int) -> Tensor:
+        epoch, index = divmod(step, len(self._windows) // self._size)
+        if epoch != self._epoch:
+            order = np.random.default_rng([self._seed, epoch]).permutation(len(self._windows))
+            self._epoch, self._order = epoch, torch.from_numpy(order).to(self._windows.device)
+        return self._windows[self._order[index * self._size : (index + 1) * self._size]].long()
+
+
 def load_corpus(
-    text: Text | None,
-    *,
-    valid: Text | None = None,
-    test: Text | None = None,
-    column: str | None = None,
-    vocab_size: int,
-    context: int,
-    batch: int,
-    steps: int,
+    settings: Settings, text: Text, valid: Text = (), test: Text = (), column: str | None = None
 ) -> Corpus:
-    """Tokenize `text`, or the built-in text. Of a text far larger than `steps` can use, take a sample."""
+    """Tokenize `text`, or the built-in text. Of a text far larger than the steps use, take a sample."""
+    context, batch = settings.shape.context, settings.batch
     documents = read_documents(text, column) if text else builtin_documents()
-    characters = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * steps * batch * context)
+    characters = max(_LEAST_CHARACTERS, _CHARACTERS_PER_TOKEN * settings.steps * batch * context)
     test_text = sample_documents(read_documents(test, column), HELD_OUT_CHARACTERS) if test else []
     if valid:
         valid_text = sample_documents(read_documents(valid, column), HELD_OUT_CHARACTERS)
         train_text = sample_documents(documents, characters)
     else:
         train_text, valid_text = hold_out_end(documents, characters)
-    tokenizer = train_tokenizer(train_text, vocab_size)
+    tokenizer = train_tokenizer(train_text, settings.shape.vocab_size)
 
     def windows(name: str, documents: list[Document], least: int) -> Tensor:
         ids = encode(tokenizer, documents)
