@@ -79,5 +79,5 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | Real) or is_dataclass(value)
 
 
-def _as_json(value: Any) -> float | str:
-    return float(value) if isinstance(value, Real) else repr(value)
+def _as_json(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else repr(value)

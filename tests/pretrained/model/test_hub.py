@@ -134,6 +134,8 @@ def test_every_command_takes_a_revision(hub, text, tmp_path):
     assert json.loads((tmp_path / "seen/results.json").read_text())["experts"] == 4
     assert evaluate(text, revision="older", candidate_revision="older").kl.value < 1e-6
     assert evaluate(text, candidate_revision="older").kl.value > 1e-3
+    with pytest.raises(qr.InputError, match="tiny@newer has no such revision"):
+        qr.pretrained.load_swapped(NAME, revision="newer")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import json
 import pickle
 from copy import deepcopy
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -173,7 +174,7 @@ def test_a_resumed_trainer_ends_where_an_unbroken_one_does(family, tmp_path):
 
 
 def test_bfloat16_shards_keep_options_and_float32_state(tmp_path):
-    model = swap_routers(tiny_model("olmoe").bfloat16(), candidates=5, capacity_factor=1.5)
+    model = swap_routers(tiny_model("olmoe").bfloat16(), candidates=np.int64(5), capacity_factor=1.5)
     routers(model)[0].bias += 1.001
     model.save_pretrained(tmp_path, max_shard_size="30KB")
     loaded = load_swapped(tmp_path)
@@ -189,6 +190,14 @@ def test_a_class_of_ones_own_must_be_passed_to_load(tmp_path):
     with pytest.raises(ValueError, match="router="):
         load_swapped(tmp_path)
     assert_close(load_swapped(tmp_path, qr.TopKRouter).state_dict(), model.state_dict())
+
+
+def test_a_kernel_that_the_config_names_is_used_only_if_the_caller_names_it_too(tmp_path):
+    swapped().save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"attn_implementation": "flash_attention_2"}))
+    assert load_swapped(tmp_path).config._attn_implementation == "sdpa"
+    assert load_swapped(tmp_path, attn_implementation="eager").config._attn_implementation == "eager"
 
 
 def test_bad_checkpoints_are_refused(tmp_path, saved):

@@ -23,6 +23,8 @@ _loading = _compat.model_loading()
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+# A config may name kernels that are not installed, or that would be downloaded and run.
+NO_OUTSIDE_CODE = {"trust_remote_code": False, "attn_implementation": None, "experts_implementation": None}
 
 
 def layer_of(name: str) -> int | None:
@@ -49,10 +51,7 @@ class Checkpoint(StoredModel):
                 "and quadroute runs no remote code"
             )
         try:
-            # A config may name kernels that are not installed, or that would be downloaded and run.
-            self.config = AutoConfig.from_pretrained(
-                self.folder, trust_remote_code=False, attn_implementation=None, experts_implementation=None
-            )
+            self.config = AutoConfig.from_pretrained(self.folder, **NO_OUTSIDE_CODE)
         except (ValueError, OSError, StrictDataclassError) as error:
             raise InputError(f"{self.name}: transformers rejects config.json: {error}") from error
 

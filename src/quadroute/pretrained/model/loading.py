@@ -3,13 +3,21 @@
 transformers fills what it cannot find with random numbers, and only warns.
 """
 
+import re
 from collections import defaultdict
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from quadroute.pretrained.model.checkpoint import EMBEDDING, EXPERT_NUMBER, FLOATS, HEAD, Checkpoint
+from quadroute.pretrained.model.checkpoint import (
+    EMBEDDING,
+    EXPERT_NUMBER,
+    FLOATS,
+    HEAD,
+    NO_OUTSIDE_CODE,
+    Checkpoint,
+)
 from quadroute.pretrained.model.hub import bars_on_terminal_only
 from quadroute.runtime.errors import InputError
 
@@ -41,24 +49,24 @@ def check_weights(checkpoint: Checkpoint) -> None:
 def load_whole(checkpoint: Checkpoint, device: torch.device) -> Any:
     """The stock model of any family, with all its weights."""
     _check_stock(checkpoint)
+    return load_pretrained(checkpoint).to(device)
+
+
+def load_pretrained(checkpoint: Checkpoint, *, may_lack: str = "", **options: Any) -> Any:
+    """`from_pretrained`, but only tensors whose names match the pattern `may_lack` can be left unread."""
     checkpoint.fetch_weights()
+    options = NO_OUTSIDE_CODE | {"use_safetensors": True} | options
     try:
         with bars_on_terminal_only():
             model, report = AutoModelForCausalLM.from_pretrained(
-                checkpoint.folder,
-                config=checkpoint.config,
-                use_safetensors=True,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
+                checkpoint.folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
             )
     except (ImportError, ValueError, RuntimeError) as error:
         raise InputError(f"transformers cannot load {checkpoint.name}: {error}") from error
-    if unread := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
-        raise _mismatch(
-            checkpoint, f"{len(unread)} tensors are missing or of another shape, such as {unread[0]}"
-        )
-    return model.to(device).eval()
+    unread = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if lost := sorted(name for name in unread if not re.fullmatch(may_lack, name)):
+        raise _mismatch(checkpoint, f"{len(lost)} tensors are missing or of another shape, such as {lost[0]}")
+    return model
 
 
 def _check_stock(checkpoint: Checkpoint) -> None:

@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.families import family_of
-from quadroute.pretrained.model.hub import bars_on_terminal_only
+from quadroute.pretrained.model.loading import load_pretrained
 from quadroute.pretrained.training.gate import SwappedGate
 from quadroute.pretrained.training.hooks import connect
 from quadroute.routers.base import Router
@@ -50,7 +51,7 @@ def swap_routers(
         raise InputError("pass a router's name or class, not an instance: every layer needs its own")
     # A class is never recorded: loading a checkpoint must not import what it names.
     named = {"router": router, "options": options} if isinstance(router, str) else {}
-    record = json.loads(json.dumps({"format": FORMAT, **named}))
+    record = json.loads(json.dumps({"format": FORMAT, **named}, default=np.generic.item))
     build = partial(
         build_router,
         partial(ROUTERS[router] if isinstance(router, str) else router, **options),
@@ -80,14 +81,15 @@ def load_swapped(
 
     A router of your own must be passed again as `router`.
     """
-    checkpoint = Checkpoint(path)
+    checkpoint = Checkpoint(path, None if Path(path).is_dir() else options.get("revision"))
     record = checkpoint.settings.get("quadroute")
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         raise InputError(f"{path} was not saved after this version's swap_routers; its config has {record=}")
     if router is None and "router" not in record:
         raise InputError(f"{path} has routers of a class of its own; pass that class as router=")
     states = _gate_states(checkpoint)
-    model = _load_all_but_gates(checkpoint, options)
+    with _no_load_report(), torch.random.fork_rng(devices=[]):
+        model = load_pretrained(checkpoint, may_lack=_GATE_TENSOR.pattern, **options)
     if router is None:
         swap_routers(model, record["router"], **record["options"])
     else:
@@ -116,17 +118,6 @@ def _gate_states(checkpoint: Checkpoint) -> dict[int, dict[str, Tensor]]:
         # Granite's stock router weight has a longer name on disk.
         states[int(layer)][key.removeprefix("layer.")] = tensor
     return states
-
-
-def _load_all_but_gates(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
-    with bars_on_terminal_only(), _no_load_report(), torch.random.fork_rng(devices=[]):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, ignore_mismatched_sizes=True, output_loading_info=True, **options
-        )
-    unset = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
-    if lost := sorted(name for name in unset if not _GATE_TENSOR.fullmatch(name)):
-        raise InputError(f"{checkpoint.name} lacks {len(lost)} of the model's tensors, such as {lost[0]}")
-    return model
 
 
 @contextmanager
