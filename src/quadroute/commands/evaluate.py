@@ -15,7 +15,7 @@ from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.output import check_vacant
-from quadroute.text.sources import Text, find_sources
+from quadroute.text.sources import Text
 
 
 def evaluate(
@@ -33,7 +33,7 @@ def evaluate(
 ) -> Evaluation:
     """KL divergence, top-1 agreement and perplexity on about `tokens` tokens of each file, with intervals."""
     device = pick_device(device)
-    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
+    options = TextOptions(text, column=column, tokens=tokens, seed=seed)
     if not options.text:
         raise InputError("give --text, the files to compare the two models on")
     check_vacant(out)

@@ -18,7 +18,7 @@ from quadroute.report.inspection import inspection_page
 from quadroute.runtime import processes
 from quadroute.runtime.device import pick_device
 from quadroute.runtime.output import check_vacant
-from quadroute.text.sources import Text, find_sources
+from quadroute.text.sources import Text
 
 
 def inspect(
@@ -35,7 +35,7 @@ def inspect(
 ) -> Inspection:
     """Measure each layer's loads and overlaps, and predict the error of every top-k and expert count."""
     device = pick_device(device)
-    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
+    options = TextOptions(text, column=column, tokens=tokens, seed=seed)
     check_vacant(out)
     source = Checkpoint(model, revision)
     if ranks is not None:

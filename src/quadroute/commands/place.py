@@ -81,6 +81,7 @@ def place(
         raise InputError(f"--text goes with one model, but got {len(paths)}")
 
     # Recorded loads need neither transformers nor a device.
+    from quadroute.pretrained.calibration.splits import TextOptions
     from quadroute.pretrained.measure.loads import record_loads
     from quadroute.pretrained.model.checkpoint import Checkpoint
     from quadroute.runtime.device import pick_device
@@ -91,15 +92,15 @@ def place(
     if stored:
         _previous_experts(stored, layout, model.num_experts, model.moe_layers, depth=None)
     with joined(device):
-        routed = record_loads(model, text, column=column, tokens=tokens, seed=seed, device=device)
+        counts = record_loads(model, TextOptions(text, column=column, tokens=tokens, seed=seed), device)
         windows = replace(
-            make_source(model.name, routed.counts, routed.layers),
+            make_source(model.name, counts.numpy(), model.moe_layers),
             kind="window",
-            depth=routed.total_layers,
-            tokens=int(routed.counts[:, 0].sum()) // routed.top_k,
+            depth=model.config.num_hidden_layers,
+            tokens=int(counts[:, 0].sum()) // model.top_k,
         )
-        if routed.groups > 1 and groups == 1:
-            advice = f"The model routes by {routed.groups} groups; across nodes, add --groups and --nodes."
+        if model.groups > 1 and groups == 1:
+            advice = f"The model routes by {model.groups} groups; across nodes, add --groups and --nodes."
             windows = replace(windows, note=advice)
         return _place(Recording.of([windows]), layout, stored, engine, batch_tokens, seed, out)
 

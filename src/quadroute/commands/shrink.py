@@ -25,7 +25,7 @@ from quadroute.runtime.device import pick_device
 from quadroute.runtime.errors import InputError, check_range
 from quadroute.runtime.output import check_vacant, check_writable
 from quadroute.runtime.progress import announce
-from quadroute.text.sources import Text, find_sources, stamp
+from quadroute.text.sources import Text, stamp
 
 
 def shrink(
@@ -51,7 +51,7 @@ def shrink(
     If the result is ruined, it is still written, and InputError says so.
     """
     device = pick_device(device)
-    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
+    options = TextOptions(text, column=column, tokens=tokens, seed=seed)
     check_range("random-share", random_share, 0, 1)
     if out is None and not dry_run:
         raise InputError("give --out, a new folder for the smaller checkpoint")

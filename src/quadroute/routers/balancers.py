@@ -56,7 +56,8 @@ class LossFreeBias(Balancer):
     name, moves_bias = "loss-free", True
 
     def update(self, bias: Tensor, signal: Tensor) -> None:
-        nudge(bias, signal, self.rate)
+        step = (signal.mean() - signal).sign()
+        bias += self.rate * (step - step.mean())
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,3 @@ class QuantileBias(Balancer):
 
 
 BALANCERS = {balancer.name: balancer for balancer in (AuxiliaryLoss, LossFreeBias, QuantileBias, Balancer)}
-
-
-def nudge(bias: Tensor, load: Tensor, rate: float) -> None:
-    step = (load.mean() - load).sign()
-    bias += rate * (step - step.mean())

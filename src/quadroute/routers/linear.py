@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from quadroute.routers.balancers import nudge
+from quadroute.routers.balancers import LossFreeBias
 from quadroute.routers.base import Router
 
 
@@ -29,4 +29,4 @@ class LinearRouter(Router):
 
     def nudge_bias(self, load: Tensor, rate: float) -> None:
         """The loss-free correction: a fixed step against each expert's excess load."""
-        nudge(self.bias, load, rate)
+        LossFreeBias(rate).update(self.bias, load)

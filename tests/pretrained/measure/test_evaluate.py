@@ -46,6 +46,18 @@ def test_the_command_scores_each_file_and_a_model_agrees_with_itself(saved, text
     assert all(s["kl"]["value"] < 1e-6 and s["top1_agreement"]["value"] == 1 for s in scores.values())
 
 
+def test_padding_does_not_pass_the_last_learned_position(text, tmp_path):
+    model = save(tiny_model("gpt2", max_position_embeddings=50), tmp_path / "model")
+    quality = qr.evaluate(model, model, text, tokens=500, out=tmp_path / "out").files[str(text)]
+    assert quality.tokens == 490 and quality.kl.value < 1e-6
+
+
+def test_answers_that_all_start_past_the_cut_are_named(saved, tmp_path):
+    rows = [{"question": "why? " * 20, "answer": "because"}]
+    with pytest.raises(qr.InputError, match="within its first 64 tokens"):
+        qr.evaluate(saved("mixtral"), saved("mixtral"), rows, out=tmp_path / "out")
+
+
 def test_different_vocabularies_are_refused(saved, text, tmp_path):
     other = save(tiny_model("mixtral", vocab_size=300), tmp_path / "other")
     with pytest.raises(qr.InputError, match="different vocabularies"):

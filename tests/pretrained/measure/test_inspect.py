@@ -70,10 +70,10 @@ def test_a_gain_for_ranks_is_measured_on_windows_that_the_plan_did_not_see(
 def test_recorded_loads_are_the_stock_routers_window_by_window(saved, device):
     rows = [{"body": line[: 20 + number]} for number, line in enumerate(prose(600).splitlines())]
     checkpoint, model, chosen = Checkpoint(saved("deepseek_v3")), load(saved("deepseek_v3")), []
-    loads = record_loads(checkpoint, rows, column="body", tokens=512, device=device)
-    assert (loads.counts.shape, loads.layers, loads.total_layers, loads.groups) == ((12, 2, 8), [1, 2], 3, 2)
+    loads = record_loads(checkpoint, TextOptions(rows, column="body", tokens=512), device)
+    assert (loads.shape, checkpoint.moe_layers, checkpoint.groups) == ((12, 2, 8), [1, 2], 2)
     model.model.layers[2].mlp.gate.register_forward_hook(lambda _, __, output: chosen.append(output[2]))
     for row in rows:
         model(torch.tensor([checkpoint.tokenizer.encode(row["body"] + "\n")]))
     expected = [experts.flatten().bincount(minlength=8).tolist() for experts in chosen]
-    assert sorted(loads.counts[:, 1].tolist()) == sorted(expected)
+    assert sorted(loads[:, 1].tolist()) == sorted(expected)

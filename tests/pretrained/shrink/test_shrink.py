@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -220,3 +221,10 @@ def test_two_processes_sum_their_statistics_to_those_of_one(saved, text, tmp_pat
     quality = json.loads((tmp_path / "two/results.json").read_text())["outcome"]["quality"]
     assert quality["kl"]["value"] == pytest.approx(alone.outcome.quality.kl.value, rel=1e-2)
     assert quality["tokens"] == alone.outcome.quality.tokens
+
+
+def test_options_may_be_numpy_numbers(saved, text, tmp_path):
+    options = {"keep_experts": 6, "top_k": 2, "ranks": 2, "tokens": 256, "seed": 1}
+    options = {name: np.int64(value) for name, value in options.items()}
+    qr.shrink(saved("mixtral"), text, random_share=np.float32(0.25), out=tmp_path / "out", **options)
+    assert load(tmp_path / "out").config.num_local_experts == 6

@@ -44,10 +44,10 @@ class Copies:
 
     def fetch(self, home: Weights) -> tuple[Weights, Weights]:
         """The weights to use for this rank's own experts, and for its copies."""
-        pairs = {name: _Lend.apply(matrices, self) for name, matrices in home.items()}
-        return {name: own for name, (own, _) in pairs.items()}, {
-            name: new for name, (_, new) in pairs.items()
-        }
+        own, fetched = {}, {}
+        for name, matrices in home.items():
+            own[name], fetched[name] = _Lend.apply(matrices, self)
+        return own, fetched
 
 
 class KeptCopies:
@@ -61,14 +61,10 @@ class KeptCopies:
 
     def changed_at_home(self, home: Weights) -> Tensor:
         """Whether an expert that this rank lent has changed, by any means, or moved to another device."""
-        now = self._checksums_of(home)
-        if (now.shape, now.device, now.dtype) != (
-            self._checksums.shape,
-            self._checksums.device,
-            self._checksums.dtype,
-        ):
+        now, then = self._checksums_of(home), self._checksums
+        if (now.shape, now.device, now.dtype) != (then.shape, then.device, then.dtype):
             return now.new_ones((), dtype=torch.bool)
-        return (now != self._checksums).any()
+        return (now != then).any()
 
     def still_fit(self, loads: np.ndarray) -> bool:
         """Note a batch's loads, and say whether these copies should serve it."""

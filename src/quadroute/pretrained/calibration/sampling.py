@@ -31,6 +31,7 @@ def sample_windows(
     checkpoint: Checkpoint, *, budgets: list[int], seed: int, device: torch.device
 ) -> list[list[Window]]:
     """One set of windows for each budget of tokens, sampled at temperature 1."""
+    check_fits(checkpoint, device)
     length = min(_LENGTH, window_length(checkpoint.config, max(budgets)))
     counts = [ceil(budget / length) for budget in budgets]
     tokenizer = checkpoint.tokenizer

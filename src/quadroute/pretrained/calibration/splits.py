@@ -7,7 +7,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.calibration.sampling import check_fits, sample_windows
+from quadroute.pretrained.calibration.sampling import sample_windows
 from quadroute.pretrained.calibration.supplement import first_tokens, supplement
 from quadroute.pretrained.calibration.windows import draw, total_tokens, window_length
 from quadroute.pretrained.model.batches import SUPPLEMENT, Window
@@ -17,7 +17,7 @@ from quadroute.pretrained.model.memory import check_memory, streaming_bytes
 from quadroute.runtime.errors import InputError, check_count
 from quadroute.runtime.limits import MAX_SEED
 from quadroute.text.documents import read_documents
-from quadroute.text.sources import Source
+from quadroute.text.sources import Text, find_sources
 
 MIN_TOKENS = 128
 MAX_TOKENS = 1 << 22
@@ -26,18 +26,14 @@ _MIN_TOKENS_PER_EXPERT = 16
 _HELD_OUT_TOKENS = 4096
 
 
-@dataclass(frozen=True, kw_only=True)
 class TextOptions:
     """What to read, and how much of it. With no `text`, the model writes its own."""
 
-    text: list[Source]
-    column: str | None = None
-    tokens: int
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_count("tokens", self.tokens, MIN_TOKENS, MAX_TOKENS)
-        check_count("seed", self.seed, 0, MAX_SEED)
+    def __init__(self, text: Text | None, *, column: str | None = None, tokens: int, seed: int = 0) -> None:
+        self.text, self.column = find_sources(text, column), column
+        check_count("tokens", tokens, MIN_TOKENS, MAX_TOKENS)
+        check_count("seed", seed, 0, MAX_SEED)
+        self.tokens, self.seed = int(tokens), int(seed)  # `random` takes no NumPy integer
 
     def check_enough(self, checkpoint: Checkpoint) -> None:
         check_count("tokens", self.tokens, _fewest_tokens(checkpoint), MAX_TOKENS)
@@ -99,7 +95,6 @@ def _gather_windows(
 ) -> list[list[Window]]:
     """Windows to calibrate on, and then a set for each of the `judged` counts of tokens."""
     if not options.text:
-        check_fits(checkpoint, device)
         return sample_windows(checkpoint, budgets=[options.tokens, *judged], seed=options.seed, device=device)
     documents, tokenizer = read_documents(options.text, options.column), checkpoint.tokenizer
     sets = draw(

@@ -27,6 +27,10 @@ def window_length(config: Any, tokens: int) -> int:
     return min(WINDOW, getattr(config, "max_position_embeddings", WINDOW), max(tokens // 8, 16))
 
 
+def longest_conversation(config: Any, length: int) -> int:
+    return min(length * WINDOWS_PER_CONVERSATION, getattr(config, "max_position_embeddings", length))
+
+
 def draw(
     documents: Iterable[Document],
     tokenizer: Any,
@@ -62,7 +66,7 @@ def draw(
 
 def _encoded(passages: list[Document], tokenizer: Any, config: Any, length: int) -> list[list[Window]]:
     """The windows of each passage that has two tokens or more."""
-    longest = min(length * WINDOWS_PER_CONVERSATION, getattr(config, "max_position_embeddings", length))
+    longest = longest_conversation(config, length)
     if not tokenizer.chat_template and any(passage.messages for passage in passages):
         announce('The model has no chat template, so conversations are read as plain "role: words" text')
     sources = []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quadroute.pretrained.calibration.splits import TextOptions
-from quadroute.pretrained.calibration.windows import draw
+from quadroute.pretrained.calibration.windows import draw, longest_conversation, window_length
 from quadroute.pretrained.measure.quality import Quality, document_totals, summarise
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
@@ -66,7 +66,11 @@ def _samples(model: Checkpoint, options: TextOptions, device: torch.device) -> d
             seed=options.seed,
         )
         if not windows:
-            raise InputError(f"{source} has no token to score; a conversation needs an assistant's turn")
+            longest = longest_conversation(model.config, window_length(model.config, options.tokens))
+            raise InputError(
+                f"{source} has no token to score; a conversation needs an assistant's turn "
+                f"within its first {longest:,} tokens"
+            )
         model.check_tokens(max(window.ids) for window in windows)
         samples[str(source)] = Batches.of(windows, device)
     if not samples:
@@ -102,8 +106,12 @@ def _predictor(checkpoint: Checkpoint, device: torch.device) -> Predictor:
     def predict(batches: Batches) -> Iterator[Tensor]:
         waiting: list[Tensor] = []
         for span, length in track(list(batches.spans()), checkpoint.name):
-            logits = model(batches.ids[span].view(-1, length), use_cache=False).logits.flatten(0, 1)
-            *full, last = torch.cat([*waiting, logits[batches.predicts[span]]]).split(HEAD_TOKENS)
+            # A run's first window is its longest. Padding past that could pass the model's last position.
+            used = int(batches.real[span][:length].sum())
+            ids = batches.ids[span].view(-1, length)[:, :used]
+            predicts = batches.predicts[span].view(-1, length)[:, :used]
+            logits = model(ids, use_cache=False).logits[predicts]
+            *full, last = torch.cat([*waiting, logits]).split(HEAD_TOKENS)
             yield from (rows.float() for rows in full)
             waiting = [last]
         yield waiting[0].float()

@@ -9,10 +9,15 @@ from torch import Tensor
 
 from quadroute.placement.splitting import excess
 from quadroute.pretrained.measure.loads import window_loads
-from quadroute.pretrained.measure.overlap import Overlap, candidates_needed, sum_by_pair
+from quadroute.pretrained.measure.overlap import (
+    Overlap,
+    candidates_needed,
+    measure_overlap,
+    sample_positions,
+    sum_by_pair,
+)
 from quadroute.pretrained.measure.ranks import even_order, rank_loads, violations
 from quadroute.pretrained.measure.removal import dwindle, rerouted_error
-from quadroute.pretrained.measure.sample import pooled_overlap, sample_positions
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.gate import Gate
 from quadroute.pretrained.model.streaming import MoELayer, Stream
@@ -67,7 +72,7 @@ def profile_layers(stream: Stream, batches: Batches, ranks: int | None) -> list[
     def visit(layer: MoELayer) -> Tensor:
         gate, sample = layer.mixture.gate, layer.at(positions)
         output = layer.finish()
-        overlap = pooled_overlap(sample, candidates_needed(gate, max(gate.num_experts // 2, 1), gate.top_k))
+        overlap = measure_overlap(sample, candidates_needed(gate, max(gate.num_experts // 2, 1), gate.top_k))
         loads = window_loads(layer, batches).numpy()
         profile = _profile(layer.index, gate, overlap, loads.sum(0), counts)
         profiles.append(_with_ranks(profile, loads, ranks, gate.groups) if ranks else profile)
@@ -112,9 +117,8 @@ def _similarity(overlap: Overlap) -> Tensor:
     experts = overlap.slots.argsort(dim=1)[:, : gram.shape[1]]
     norms = gram.diagonal(dim1=1, dim2=2).sqrt()
     cosines = (gram / norms[:, :, None] / norms[:, None]).nan_to_num(0, 0, 0)
-    totals, meetings = (
-        sum_by_pair(v, experts, overlap.slots.shape[1]) for v in (cosines, torch.ones_like(cosines))
-    )
+    totals = sum_by_pair(cosines, experts, overlap.slots.shape[1])
+    meetings = sum_by_pair(torch.ones_like(cosines), experts, overlap.slots.shape[1])
     return (totals / (meetings + _PRIOR_MEETINGS)).fill_diagonal_(0).cpu()
 
 

@@ -1,9 +1,6 @@
 """How many tokens of each window go to each expert."""
 
-from dataclasses import dataclass
-
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from quadroute.pretrained.calibration.splits import TextOptions, windows_to_route
@@ -11,33 +8,12 @@ from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.streaming import Edit, MoELayer, Stream, unedited
 from quadroute.runtime import processes
-from quadroute.text.sources import Text, find_sources
 
 
-@dataclass(frozen=True)
-class ExpertLoads:
-    counts: NDArray  # (windows, MoE layers, experts)
-    layers: list[int]  # the numbers of the MoE layers
-    total_layers: int
-    groups: int
-    top_k: int
-
-
-def record_loads(
-    checkpoint: Checkpoint,
-    text: Text | None,
-    *,
-    column: str | None = None,
-    tokens: int,
-    seed: int = 0,
-    device: torch.device,
-) -> ExpertLoads:
-    """Route about `tokens` tokens of `text`, or with None, of text that the model writes."""
-    options = TextOptions(text=find_sources(text, column), column=column, tokens=tokens, seed=seed)
+def record_loads(checkpoint: Checkpoint, options: TextOptions, device: torch.device) -> Tensor:
+    """`count_loads` of the text that `options` names."""
     windows = windows_to_route(checkpoint, options, device)
-    stream = Stream(checkpoint, device)
-    counts = count_loads(stream, Batches.of(windows, device)).numpy()
-    return ExpertLoads(counts, checkpoint.moe_layers, len(stream), checkpoint.groups, checkpoint.top_k)
+    return count_loads(Stream(checkpoint, device), Batches.of(windows, device))
 
 
 @torch.no_grad()

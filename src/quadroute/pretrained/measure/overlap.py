@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
 from quadroute.pretrained.model.gate import Gate
 from quadroute.pretrained.model.streaming import MoELayer
+from quadroute.runtime import processes
 
+_SAMPLE_TOKENS = 12288  # choices among experts need fewer than a refit does
 _MOST_CANDIDATES = 48
 _OUTPUT_NUMBERS = 1 << 25
 _TOKENS_AT_ONCE = 128
@@ -25,6 +28,14 @@ def product_dtype(x: Tensor) -> torch.dtype:
 
 def squared_norms(rows: Tensor) -> Tensor:
     return torch.cat([run.float().square().sum(-1) for run in rows.split(_TOKENS_AT_ONCE)])
+
+
+def sample_positions(batches: Batches, eligible: Tensor) -> Tensor:
+    """Supplementary tokens are twice as likely to be drawn, being the only evidence for some experts."""
+    odds = (eligible * (1.0 + (batches.sources == SUPPLEMENT))).cpu()
+    count = min(_SAMPLE_TOKENS // processes.world_size(), int(eligible.sum()))
+    drawn = torch.multinomial(odds, count, generator=torch.Generator().manual_seed(0))
+    return drawn.sort().values.to(batches.ids.device)
 
 
 def candidates_needed(gate: Gate, experts: int, top_k: int) -> int:
@@ -62,9 +73,10 @@ class Overlap:
         return max(float(self.errors(experts, weights[:, None]).sum()), 0.0)
 
 
-def measure_overlap(layer: MoELayer, candidates: int, *, tokens: int) -> Overlap:
-    """Run each token's best `candidates` experts. `tokens` counts the whole sample, of all processes."""
+def measure_overlap(layer: MoELayer, candidates: int) -> Overlap:
+    """Run each token's best `candidates` experts."""
     mixture, inputs = layer.mixture, layer.inputs
+    tokens = sum(processes.gathered(len(inputs)))
     logits = mixture.gate.logits(inputs)
     chosen, weights = mixture.gate.route(logits)
     ranking = mixture.gate.preference(logits).scatter(1, chosen, torch.inf)
@@ -87,12 +99,18 @@ def measure_overlap(layer: MoELayer, candidates: int, *, tokens: int) -> Overlap
     slots = torch.full_like(logits, candidates, dtype=torch.long).scatter_(1, experts, places)
     weights = pad(weights, (0, 1))
     toward = (gram * weights[:, None]).sum(-1)
-    return Overlap(inputs, logits, slots, gram, toward, (toward * weights).sum(-1))
+    parts = inputs, logits, slots, gram, toward, (toward * weights).sum(-1)
+    # Each process gets everyone's tokens, so no fit on them needs to communicate.
+    return Overlap(*(torch.cat(processes.gathered(part.cpu())).to(part.device) for part in parts))
+
+
+def sum_by_expert(values: Tensor, experts: Tensor, num_experts: int) -> Tensor:
+    """Add `values` up by the expert that each belongs to. Unlike `bincount`, it repeats exactly on a GPU."""
+    total = values.new_zeros(num_experts, dtype=torch.float64)
+    return total.index_put_((experts.flatten(),), values.flatten().double(), accumulate=True)
 
 
 def sum_by_pair(values: Tensor, experts: Tensor, num_experts: int) -> Tensor:
-    """(experts, experts): add (tokens, k, k) `values` up by the experts that they belong to."""
-    cells = experts[:, :, None] * num_experts + experts[:, None]
-    total = values.new_zeros(num_experts**2, dtype=torch.float64)
-    total.index_put_((cells.flatten(),), values.flatten().double(), accumulate=True)
-    return total.view(num_experts, num_experts)
+    """(experts, experts): the same for (tokens, k, k) `values` of (tokens, k) `experts`."""
+    pairs = experts[:, :, None] * num_experts + experts[:, None]
+    return sum_by_expert(values, pairs, num_experts**2).view(num_experts, num_experts)

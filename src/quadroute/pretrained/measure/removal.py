@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.measure.overlap import Overlap
+from quadroute.pretrained.measure.overlap import Overlap, sum_by_expert
 from quadroute.pretrained.model.gate import Gate
 
 
@@ -19,13 +19,9 @@ def removal_costs(overlap: Overlap, gate: Gate, alive: Tensor) -> Tensor:
     experts = gate.choose(logits, gate.top_k + 1)
     # Row j leaves out a token's j-th choice, so the last row is its present route.
     leave_out = 1 - torch.eye(gate.top_k + 1, device=logits.device)
-    errors = overlap.errors(
-        experts, gate.weights(gate.scores(logits).gather(1, experts)[:, None] * leave_out)
-    )
-    rises = (errors - errors[:, -1:]).double()
-    costs = rises.new_zeros(gate.num_experts).index_put_(
-        (experts.flatten(),), rises.flatten(), accumulate=True
-    )
+    weights = gate.weights(gate.scores(logits).gather(1, experts)[:, None] * leave_out)
+    errors = overlap.errors(experts, weights)
+    costs = sum_by_expert(errors - errors[:, -1:], experts, gate.num_experts)
     return costs.masked_fill(~alive, torch.inf)
 
 

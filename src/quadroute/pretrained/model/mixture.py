@@ -16,7 +16,7 @@ from quadroute.pretrained.model.gate import Gate
 _ROWS = 1024
 
 
-def by_expert(experts: Tensor, num_experts: int) -> Iterator[tuple[int, Tensor]]:
+def _by_expert(experts: Tensor, num_experts: int) -> Iterator[tuple[int, Tensor]]:
     """For (tokens, k) choices, yield each expert with runs of the flat positions that name it."""
     flat = experts.flatten()
     counts = torch.bincount(flat, minlength=num_experts).tolist()
@@ -85,17 +85,21 @@ class Mixture:
     def outputs(self, x: Tensor, experts: Tensor) -> Tensor:
         """(tokens, k, width): the unweighted outputs of the (tokens, k) `experts`."""
         outputs = x.new_empty(experts.numel(), x.shape[1])
-        for expert, slots in by_expert(experts, self.gate.num_experts):
+        for expert, slots in _by_expert(experts, self.gate.num_experts):
             inputs = x.index_select(0, slots // experts.shape[1])
             outputs.index_copy_(0, slots, self.project(expert, self.neurons(expert, inputs)))
         return outputs.unflatten(0, experts.shape)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def runs(self, x: Tensor) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+        """Route x. Yield an expert, some of its tokens, their (tokens, 1) weights and its neurons on them."""
         experts, weights = self.gate.route(self.gate.logits(x))
         weights = weights.to(x.dtype).view(-1, 1)
-        total = torch.zeros_like(x)
-        for expert, slots in by_expert(experts, self.gate.num_experts):
+        for expert, slots in _by_expert(experts, self.gate.num_experts):
             tokens = slots // self.gate.top_k
-            output = self.project(expert, self.neurons(expert, x.index_select(0, tokens)))
-            total.index_add_(0, tokens, output.mul_(weights[slots]))
+            yield expert, tokens, weights[slots], self.neurons(expert, x.index_select(0, tokens))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        total = torch.zeros_like(x)
+        for expert, tokens, weights, neurons in self.runs(x):
+            total.index_add_(0, tokens, self.project(expert, neurons).mul_(weights))
         return total

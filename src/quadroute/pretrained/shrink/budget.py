@@ -21,25 +21,24 @@ class Budget:
 def resolve_budget(
     checkpoint: Checkpoint, experts: int | None, top_k: int | None, ranks: int | None
 ) -> Budget:
-    budget = Budget(
-        checkpoint.num_experts if experts is None else experts, checkpoint.top_k if top_k is None else top_k
-    )
     if experts is None and top_k is None and ranks is None:
         raise InputError(
-            f"give --keep-experts, --top-k or --ranks; {checkpoint.name} has {budget.experts} experts "
-            f"a layer and uses {budget.top_k} a token"
+            f"give --keep-experts, --top-k or --ranks; {checkpoint.name} has {checkpoint.num_experts} "
+            f"experts a layer and uses {checkpoint.top_k} a token"
         )
-    check_count("top-k", budget.top_k, 1, checkpoint.top_k)
-    check_count("keep-experts", budget.experts, 1, checkpoint.num_experts)
-    counts = checkpoint.expert_counts(budget.top_k)
-    if budget.experts not in counts:
+    experts = checkpoint.num_experts if experts is None else experts
+    top_k = checkpoint.top_k if top_k is None else top_k
+    check_count("top-k", top_k, 1, checkpoint.top_k)
+    check_count("keep-experts", experts, 1, checkpoint.num_experts)
+    counts = checkpoint.expert_counts(top_k)
+    if experts not in counts:
         groups, top_groups = checkpoint.family.groups(checkpoint.config)
-        nearest = sorted(sorted(counts, key=lambda count: abs(count - budget.experts))[:2])
+        nearest = sorted(sorted(counts, key=lambda count: abs(count - experts))[:2])
         grouping = f" from {top_groups} of {groups} equal groups" if groups > 1 else ""
         raise InputError(
-            f"{budget.experts} experts cannot supply top-{budget.top_k}{grouping}; "
+            f"{experts} experts cannot supply top-{top_k}{grouping}; "
             f"the nearest counts that can are {' and '.join(map(str, nearest))}"
         )
     if ranks is not None:
-        check_ranks(ranks, budget.experts)
-    return budget
+        check_ranks(ranks, experts)
+    return Budget(int(experts), int(top_k))

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.measure.overlap import candidates_needed
-from quadroute.pretrained.measure.sample import pooled_overlap, sample_positions
+from quadroute.pretrained.measure.overlap import candidates_needed, measure_overlap, sample_positions
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.streaming import Edit, MoELayer, Stream, unedited
 from quadroute.pretrained.shrink.budget import Budget
@@ -66,7 +65,7 @@ class Fitting:
             everyone = Selection(torch.arange(budget.experts), torch.tensor(budget.top_k))
             self.workspace.put_stage(everyone, sample.index)
             return {}
-        overlap = pooled_overlap(sample, candidates_needed(gate, budget.experts, budget.top_k))
+        overlap = measure_overlap(sample, candidates_needed(gate, budget.experts, budget.top_k))
         selection, routes = Selection.fit(overlap, gate, budget)
         self.workspace.put_stage(selection, sample.index)
         errors = {selection.name: torch.tensor(routes.error())}

@@ -82,9 +82,7 @@ def open_workspace(out: Path, job: Mapping[str, Any], device: torch.device) -> I
     """Start or resume the work for `job`. The folder is removed once the block has finished."""
     folder = folder_for(out)
     with ExitStack() as locks:
-        processes.from_leader(
-            lambda: _claim(folder, {"format": FORMAT, "version": __version__, **job}, locks)
-        )
+        processes.from_leader(lambda: _claim(folder, job, locks))
         with advice_on_stop(f"the same command resumes from {folder}"):
             yield Workspace(folder, device)
         processes.wait_for_all()
@@ -92,7 +90,9 @@ def open_workspace(out: Path, job: Mapping[str, Any], device: torch.device) -> I
         shutil.rmtree(folder)
 
 
-def _claim(folder: Path, job: dict[str, Any], locks: ExitStack) -> None:
+def _claim(folder: Path, job: Mapping[str, Any], locks: ExitStack) -> None:
+    # As it would be read back, with NumPy's numbers as plain ones.
+    job = json.loads(json.dumps({"format": FORMAT, "version": __version__, **job}, default=float))
     record = folder / "job.json"
     if holds_anything(folder) and not record.exists():
         raise InputError(
@@ -110,7 +110,6 @@ def _claim(folder: Path, job: dict[str, Any], locks: ExitStack) -> None:
             f"{folder} holds an unfinished run of another version of quadroute; "
             "finish it with that version, or remove the folder to start again"
         )
-    job = json.loads(json.dumps(job))
     if changed := [key for key in job if earlier.get(key) != job[key]]:
         raise InputError(
             f"{folder} holds an unfinished run that differs in {', '.join(changed)}; "

@@ -16,6 +16,7 @@ from quadroute.pretrained.model.weight_files import INDEX
 from quadroute.pretrained.shrink.budget import Budget
 from quadroute.pretrained.shrink.plan import Plan
 from quadroute.pretrained.shrink.resuming import Tensors
+from quadroute.pretrained.shrink.stages import Selection
 from quadroute.runtime.output import write_text
 from quadroute.runtime.progress import announce, track
 from quadroute.runtime.tensor_files import save_tensors
@@ -39,7 +40,7 @@ def write_checkpoint(stream: Stream, budget: Budget, plan: Plan, folder: Path) -
             if layer.repairs:
                 _overlay(source, tensors, index, layer.apply(stream.mixture(stream.layer(index))))
         elif index in source.prediction_layers:
-            tensors = _keep_experts(source, tensors, Plan(plan.workspace).layer(index).kept.cpu())
+            tensors = _keep_experts(source, tensors, plan.workspace.get_stage(Selection, index).kept.cpu())
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_tensors(tensors, folder / file)
         weight_map |= dict.fromkeys(tensors, file)

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.measure.overlap import sum_by_pair
+from quadroute.pretrained.measure.overlap import sum_by_expert, sum_by_pair
 from quadroute.pretrained.model.mixture import Mixture
 from quadroute.pretrained.shrink.stages.base import Routes, RoutingStage
 from quadroute.qp import solve
@@ -34,7 +34,7 @@ def fit_scales(routes: Routes) -> Routes:
     experts, weights = routes.gate.route(routes.logits)
     gram, toward = routes.overlap.restrict(routes.kept[experts])
     A = sum_by_pair(gram * weights[:, :, None] * weights[:, None], experts, len(routes.kept))
-    b = sum_by_pair(torch.diag_embed(toward * weights), experts, len(routes.kept)).diagonal()
+    b = sum_by_expert(toward * weights, experts, len(routes.kept))
     return replace(routes, scales=solve_near(A, b, routes.scales, simplex=False))
 
 

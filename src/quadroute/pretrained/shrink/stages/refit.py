@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quadroute.pretrained.measure.overlap import product_dtype, squared_norms
-from quadroute.pretrained.model.mixture import Mixture, by_expert
+from quadroute.pretrained.model.mixture import Mixture
 from quadroute.pretrained.model.streaming import MoELayer
 from quadroute.pretrained.shrink.stages.base import SteeringStage
 from quadroute.qp.cg import conjugate_gradient
@@ -53,9 +53,8 @@ class Design:
 
     def blocks(self) -> Tensor:
         """Each expert's own Gram matrix: the diagonal blocks of the normal equations."""
-        total = self.runs[0].neurons.new_zeros(
-            self.shape[0], self.shape[2], self.shape[2], dtype=torch.float32
-        )
+        experts, _, neurons = self.shape
+        total = self.runs[0].neurons.new_zeros(experts, neurons, neurons, dtype=torch.float32)
         for run in self.runs:
             total[run.expert] += run.neurons.T @ run.neurons
         return total
@@ -111,17 +110,13 @@ def _token_roots(target: Tensor, error: Tensor, real: Tensor) -> Tensor:
 
 
 def _linearise(mixture: Mixture, inputs: Tensor) -> tuple[Design, Tensor]:
-    experts, gates = mixture.gate.route(mixture.gate.logits(inputs))
-    gates = gates.to(inputs.dtype).view(-1, 1)
-    output, runs, start = torch.zeros_like(inputs), [], 0
+    output, runs, picks = torch.zeros_like(inputs), [], len(inputs) * mixture.gate.top_k
     # One allocation, which goes back to the system whole; many small ones would fragment the heap.
-    store = inputs.new_empty(experts.numel(), mixture.down.shape[2], dtype=product_dtype(inputs))
-    for expert, slots in by_expert(experts, mixture.gate.num_experts):
-        tokens = slots // mixture.gate.top_k
-        neurons = mixture.neurons(expert, inputs.index_select(0, tokens))
-        output.index_add_(0, tokens, mixture.project(expert, neurons).mul_(gates[slots]))
-        rows = store[start : (start := start + len(slots))]
-        runs.append(_Run(expert, tokens, rows.copy_(neurons.mul_(gates[slots]))))
+    store = inputs.new_empty(picks, mixture.down.shape[2], dtype=product_dtype(inputs))
+    for expert, tokens, weights, neurons in mixture.runs(inputs):
+        output.index_add_(0, tokens, mixture.project(expert, neurons).mul_(weights))
+        rows, store = store[: len(tokens)], store[len(tokens) :]
+        runs.append(_Run(expert, tokens, rows.copy_(neurons.mul_(weights))))
     return Design(runs, mixture.down.shape, len(inputs)), output
 
 

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.measure.overlap import sum_by_pair
+from quadroute.pretrained.measure.overlap import sum_by_expert
 from quadroute.pretrained.model.mixture import Mixture
 from quadroute.pretrained.shrink.stages.base import Routes, RoutingStage
 from quadroute.pretrained.shrink.stages.expert_weights import RIDGE, ExpertWeights, fit_scales, solve_near
@@ -76,10 +76,8 @@ def _log_sizes(routes: Routes) -> Tensor:
     experts, _ = routes.gate.route(routes.logits)
     squares = routes.overlap.restrict(routes.kept[experts])[0].diagonal(dim1=1, dim2=2)
     logs = squares.clamp(min=1e-30).log() / 2
-    totals, counts = (
-        sum_by_pair(torch.diag_embed(values), experts, len(routes.kept)).diagonal()
-        for values in (logs - logs.mean(1, keepdim=True), torch.ones_like(logs))
-    )
+    totals = sum_by_expert(logs - logs.mean(1, keepdim=True), experts, len(routes.kept))
+    counts = experts.flatten().bincount(minlength=len(routes.kept))
     return (totals / (counts + 1)).float().clamp(-2, 2)
 
 
