@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from quadroute.qp.direct.groups import solve_groups
-from quadroute.qp.direct.kernel.certifying import measure, refresh_gradient
+from quadroute.qp.direct.kernel.certifying import lengths, measure, misfit_against, refresh_gradient
 from quadroute.qp.direct.kernel.loading import least_linear, load_linear, load_matrix, load_start
 from quadroute.qp.direct.kernel.vectors import address
 from quadroute.qp.direct.kernel.workspace import (
@@ -29,7 +29,7 @@ from quadroute.qp.outcome import Outcome, empty_outcome
 from quadroute.qp.precision import EPSILON
 from quadroute.qp.problem.problem import Problem
 from quadroute.qp.status import DOUBTFUL, OPTIMAL, STALLED
-from quadroute.runtime.kernels import FAST_MATH, kernel, step
+from quadroute.runtime.kernels import kernel, step
 from quadroute.runtime.threads import parallel_for
 
 # The proof of a misfit is first-order in rounding, so it is asked for these ten digits and no more.
@@ -65,27 +65,6 @@ def _measure(w: Workspace, x: np.ndarray, group: np.ndarray, v: np.ndarray) -> t
     return objective, residual, gap
 
 
-@step(fastmath=FAST_MATH)
-def _misfit(Z: np.ndarray, y: np.ndarray, x: np.ndarray) -> float:
-    squared = 0.0
-    for row in range(len(y)):
-        error = -y[row]
-        for i in range(len(x)):
-            error += Z[row, i] * x[i]
-        squared += error * error
-    return np.sqrt(squared)
-
-
-@step
-def _is_least(w: Workspace, misfit: float, squared: float, gap: float, ridge: float, rounding: float) -> bool:
-    """Whether a least-squares answer is beyond doubt. `squared` is |y|^2."""
-    length, penalty = 0.0, 0.0
-    for i in range(w.size):
-        length, penalty = length + w.x[i] ** 2, penalty + ridge * (w.x[i] * w.unit[i]) ** 2
-    fit, allowed = np.sqrt(misfit**2 + penalty), rounding * (np.sqrt(squared) + np.sqrt(length))
-    return fit <= allowed or gap + EPSILON * length <= fit * (allowed + _MISFIT_SHARE * fit)
-
-
 def _solve_range(first: int, last: int, inputs: Any, outcome: Any, memory: Any, options: Any) -> None:
     A, b, squares, Z, y, B, c = inputs
     x, multipliers, objectives, residuals, misfits, pivots, products, statuses, _ = outcome
@@ -108,8 +87,10 @@ def _solve_range(first: int, last: int, inputs: Any, outcome: Any, memory: Any, 
         objectives[p], residuals[p], gap = _measure(w, x[p], group, multipliers[p])
         statuses[p] = OPTIMAL if residuals[p] <= tol else STALLED
         if len(squares) and statuses[p] == OPTIMAL:
-            misfits[p] = _misfit(Z[k], y[p], x[p])
-            statuses[p] = OPTIMAL if _is_least(w, misfits[p], squares[p], gap, ridge, rounding) else DOUBTFUL
+            misfits[p], (length, penalty) = misfit_against(w, Z[k], y[p]), lengths(w, ridge)
+            fit, allowed = np.sqrt(misfits[p] ** 2 + penalty), rounding * (np.sqrt(squares[p]) + length)
+            is_near = gap + EPSILON * length**2 <= fit * (allowed + _MISFIT_SHARE * fit)
+            statuses[p] = OPTIMAL if is_near or fit <= allowed else DOUBTFUL
 
 
 @cache

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from quadroute.qp.direct.kernel.certifying import judge_fit, measure, refresh_gradient, settle
+from quadroute.qp.direct.kernel.certifying import (
+    is_sure,
+    lengths,
+    measure,
+    misfit_against,
+    refresh_gradient,
+    settle,
+)
 from quadroute.qp.direct.kernel.equalities import (
     eliminate_rows,
     eliminate_sum,
@@ -35,14 +42,16 @@ from quadroute.qp.direct.kernel.workspace import (
 )
 from quadroute.qp.direct.products import NormalEquations
 from quadroute.qp.outcome import Outcome, empty_outcome
+from quadroute.qp.precision import KNOWN_MISFIT
+from quadroute.qp.problem.matrices import DenseMatrix
 from quadroute.qp.problem.problem import Problem
-from quadroute.qp.status import INFEASIBLE, OPTIMAL, STALLED
+from quadroute.qp.status import DOUBTFUL, INFEASIBLE, OPTIMAL, STALLED
 from quadroute.runtime.kernels import kernel, step
 from quadroute.runtime.threads import parallel_for
 
 # Each round builds a new tableau at the last point, from a fresh gradient: a step of iterative refinement.
 _ROUNDS, _AIM = 6, 1e-12
-_NO_START = np.empty((1, 0))
+_NO_START, _NO_MATRIX = np.empty((1, 0)), np.empty((0, 0, 0))
 
 
 @step
@@ -78,7 +87,7 @@ def _solve_one(w: Workspace, rows: Any, v: Any, warm: bool, options: Any) -> tup
 def _solve_range(
     first: int, last: int, inputs: Any, equalities: Any, outcome: Any, memory: Any, checks: Any, options: Any
 ) -> None:
-    A, b, squares, start = inputs
+    A, b, squares, start, Z, y = inputs
     x, multipliers, objectives, residuals, misfits, pivots, products, statuses, _ = outcome
     slack, ridge, rounding, capacity = checks
     simplex, tol, gram = options[0], options[1], len(squares) > 0
@@ -107,7 +116,16 @@ def _solve_range(
         if not residuals[p] <= tol:
             statuses[p] = STALLED
         elif gram:
-            statuses[p], misfits[p] = judge_fit(w, objectives[p], squares[p], ridge, rounding)
+            length, penalty = lengths(w, ridge)
+            terms, fit = np.sqrt(squares[p]) + length, np.sqrt(squares[p] + 2 * objectives[p])
+            misfit = np.sqrt(fit * fit - penalty) if ridge else fit
+            if not misfit >= KNOWN_MISFIT * terms:
+                misfit = misfit_against(w, Z[p // repeat], y[p]) if len(Z) else np.nan
+            is_exact = misfit * misfit + penalty <= (rounding * terms) ** 2
+            statuses[p], misfits[p] = (
+                OPTIMAL if is_exact or is_sure(w, fit, terms, rounding) else DOUBTFUL,
+                misfit,
+            )
         if simplex:
             v[0] += offset
         answer = address(x, p * size)
@@ -117,7 +135,7 @@ def _solve_range(
 
 @cache
 def _compiled(general: bool) -> Callable[..., None]:
-    inputs = GROUP((STACK, TABLE, ROW, TABLE))
+    inputs = GROUP((STACK, TABLE, ROW, TABLE, STACK, TABLE))
     equalities = GROUP((STACK, TABLE, REAL[:, ::1])) if general else types.none
     checks, options = GROUP((REAL, REAL, REAL, WHOLE)), GROUP((FLAG, REAL, WHOLE, REAL, REAL))
     signature = types.void(WHOLE, WHOLE, inputs, equalities, OUTCOME, MEMORY, checks, options)
@@ -132,7 +150,9 @@ def solve_batch(problem: Problem, normal: NormalEquations, max_support: int = 2*
     budget = min(settings.pivot_limit(size), 20 * size + 100)
     checks = (0.0 if settings.gram else settings.slack, settings.ridge, problem.rounding, capacity)
     options = (settings.simplex, settings.tol, budget, precision.dependent, precision.cancelled)
-    inputs = (*normal, _NO_START if problem.start is None else problem.start)
+    matrix = problem.hessian.matrix
+    Z = matrix.entries() if isinstance(matrix, DenseMatrix) else _NO_MATRIX
+    inputs = (*normal, _NO_START if problem.start is None else problem.start, Z, problem.vector)
     compiled = _compiled(B is not None)
 
     def run(first: int, last: int) -> None:

@@ -6,6 +6,7 @@ from quadroute.qp import certificate
 from quadroute.qp.direct.kernel.vectors import (
     LANES,
     absolute,
+    address,
     if_less,
     largest,
     load,
@@ -17,9 +18,8 @@ from quadroute.qp.direct.kernel.vectors import (
     total,
 )
 from quadroute.qp.direct.kernel.workspace import Workspace, combine
-from quadroute.qp.precision import DOUBLE, FLAT, KNOWN_MISFIT, LEAST_SHARE
-from quadroute.qp.status import DOUBTFUL, OPTIMAL
-from quadroute.runtime.kernels import step
+from quadroute.qp.precision import DOUBLE, FLAT, LEAST_SHARE
+from quadroute.runtime.kernels import FAST_MATH, step
 
 _FLOOR, _REACH = DOUBLE.floor, DOUBLE.reach
 _is_sure = step(certificate.is_sure)
@@ -78,19 +78,41 @@ def measure(w: Workspace, size: float, least: float, simplex: bool) -> tuple[flo
     return objective, largest(worst)
 
 
+@step(fastmath=FAST_MATH)
+def misfit_against(w: Workspace, Z: np.ndarray, y: np.ndarray) -> float:
+    """|Zx - y| from Z itself."""
+    count, squared = 0, 0.0
+    for i in range(w.size):
+        w.offsets[count] = i
+        count += w.answer[i] != 0
+    for row in range(len(y)):
+        entries, image = address(Z, row * w.size), 0.0
+        if LANES * count > w.size:
+            for i in range(w.size):
+                image += entries[i] * w.answer[i]
+        else:
+            for p in range(count):
+                image += entries[w.offsets[p]] * w.answer[w.offsets[p]]
+        squared += (image - y[row]) ** 2
+    return np.sqrt(squared)
+
+
 @step
-def judge_fit(
-    w: Workspace, objective: float, squared: float, ridge: float, rounding: float
-) -> tuple[int, float]:
-    """The status and the misfit of a least-squares answer that has met `tol`. `squared` is |y|^2."""
-    squares, penalties, error, closest = spread(0.0), spread(0.0), spread(0.0), spread(1e150)
+def lengths(w: Workspace, ridge: float) -> tuple[float, float]:
+    """The scaled length of x, and what the ridge adds to the squared misfit."""
+    squares, penalties = spread(0.0), spread(0.0)
     for i in range(0, w.width, LANES):
-        x, gradient, answer = load(w.x, i), load(w.gradient, i), load(w.answer, i)
-        gradient = if_less(load(w.margin, i), np.inf, gradient, 1e150)
-        squares, penalties = squares + x * x, penalties + answer * answer
+        x, answer = load(w.x, i), load(w.answer, i)
+        squares, penalties = squares + x * x, penalties + ridge * answer * answer
+    return np.sqrt(total(squares)), total(penalties)
+
+
+@step
+def is_sure(w: Workspace, fit: float, size: float, rounding: float) -> bool:
+    """`certificate.is_sure`, for the point that `measure` has seen."""
+    error, closest = spread(0.0), spread(1e150)
+    for i in range(0, w.width, LANES):
+        x, gradient = load(w.x, i), if_less(load(w.margin, i), np.inf, load(w.gradient, i), 1e150)
         error = maximum(if_less(0.0, x, absolute(gradient), 0.0 - gradient), error)
         closest = minimum(if_less(0.0, x, 1e150, gradient), closest)
-    size, fit = np.sqrt(squared) + np.sqrt(total(squares)), np.sqrt(squared + 2 * objective)
-    sure = _is_sure(fit, size, largest(error), smallest(closest), 1 / w.growth[0], rounding)
-    misfit = np.sqrt(fit * fit - ridge * total(penalties)) if ridge else fit
-    return OPTIMAL if sure else DOUBTFUL, misfit if misfit >= KNOWN_MISFIT * size else np.nan
+    return _is_sure(fit, size, largest(error), smallest(closest), 1 / w.growth[0], rounding)

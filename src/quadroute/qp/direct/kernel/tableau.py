@@ -21,6 +21,7 @@ from quadroute.qp.direct.kernel.vectors import (
     smallest,
     spread,
     store,
+    tag,
 )
 from quadroute.qp.direct.kernel.workspace import Workspace
 from quadroute.qp.precision import EPSILON, FLAT
@@ -38,13 +39,18 @@ def descend(w: Workspace, rank: int, size: float, least: float, budget: int, noi
     of x, and `least` the smallest of b but for zeros. Entries of T under `noise` count as zeros that the
     elimination of B failed to make exact.
     """
-    count, spare, pivots, ready = 2 * rank, 0, 0, 0
+    count, spare, pivots, ready, j = 2 * rank, 0, 0, 0, -1
+    blocker = -1
     while True:
         price = best_price(w)
         is_full = count + 2 > w.capacity or 2 * spare > w.capacity
         if price >= -4 * EPSILON * min(size, _SPREAD * least) or pivots >= budget or is_full:
             return pivots
-        j, ready = next_row(w, price, count, ready)
+        if blocker >= 0 and tag(price) == j:
+            # j goes on from where it was blocked, so its row lacks only the last term.
+            form_row(w, w.row, j, w.row, count - 1, count)
+        else:
+            j, ready = next_row(w, price, count, ready)
         slope, curvature, before = w.gradient[j], w.row[j], w.x[j]
         flat = not curvature > FLAT
         if flat and abs(slope) <= 1e4 * (EPSILON * size + w.margin[j]):
@@ -73,15 +79,23 @@ def _ratio_test(w: Workspace, move: float, noise: float) -> tuple[float, int]:
     """Shorten `move` to where the first free variable reaches zero, and name it (or -1)."""
     lowest = spread(0.0)
     for i in range(0, w.width, LANES):
-        lowest = minimum(if_less(0.0, load(w.free, i), load(w.x, i) - move * load(w.row, i), 0.0), lowest)
+        lowest = minimum(_after(w, i, move), lowest)
     if smallest(lowest) == 0:
         return move, -1
     sign, length, blocker = np.sign(move), abs(move), -1
-    for i in range(w.size):
-        rate = sign * w.row[i] * w.free[i]
-        if rate > noise and w.x[i] < length * rate:
-            length, blocker = w.x[i] / rate, i
+    for first in range(0, w.width, LANES):
+        if smallest(_after(w, first, move)) < 0:
+            for i in range(first, first + LANES):
+                rate = sign * w.row[i] * w.free[i]
+                if rate > noise and w.x[i] < length * rate:
+                    length, blocker = w.x[i] / rate, i
     return sign * length, blocker
+
+
+@step
+def _after(w: Workspace, i: int, move: float) -> Any:
+    """How far below zero `move` would take each free variable of one vector."""
+    return minimum(if_less(0.0, load(w.free, i), load(w.x, i) - move * load(w.row, i), 0.0), 0.0)
 
 
 @step
