@@ -70,7 +70,7 @@ def _run(
     start = start.x if isinstance(start, Solution) else start
     arguments, settings, shape = read_call([matrix, vector, B, c, start], settings, tol)
     solve_flat = solve_tensors if isinstance(arguments.vector, Tensor) else solve_arrays
-    parts = [
+    parts: list[Any] = [
         part.reshape(shape + part.shape[1:]) if shape else part[0] for part in solve_flat(arguments, settings)
     ]
-    return Solution(*parts, arguments.matrix, settings)
+    return Solution(arguments.matrix, settings, *parts)

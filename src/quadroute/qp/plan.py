@@ -175,6 +175,7 @@ def solve_arrays(arguments: Arguments, settings: Settings) -> Outcome[np.ndarray
     else:
         outcome = _try_in_turn(relaxed, _methods(relaxed, arguments, factors))
         # An answer found without some rows stands if it meets them too. Otherwise they do count.
+        assert problem.B is not None and problem.c is not None
         errors = row_errors(problem.B, problem.c, outcome.x)
         np.fmax(outcome.residual, errors, out=outcome.residual)
         outcome.status[~(errors <= settings.tol) | (outcome.status == UNBOUNDED)] = STALLED

@@ -20,6 +20,8 @@ from quadroute.qp.status import NAMES, OPTIMAL
 class Solution:
     """Arrays or tensors with the batch's leading axes. `status`, `method` and `condition` wait for a GPU."""
 
+    _matrix: Any
+    _settings: Settings
     x: Any
     multipliers: Any  # v in Ax - b + B'v >= 0; the simplex's comes first
     objective: Any  # 1/2 x'Ax - b'x
@@ -29,8 +31,6 @@ class Solution:
     matvecs: Any  # products with A, those for the certificate included
     _status: Any
     _method: Any
-    _matrix: Any
-    _settings: Settings
 
     @property
     def misfit(self) -> Any:

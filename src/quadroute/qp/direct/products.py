@@ -175,8 +175,9 @@ def normal_equations(problem: Problem) -> NormalEquations:
     if isinstance(matrix, DenseMatrix):
         A, b, squares = multiply(matrix.entries(), y, gram=is_new)
     else:
-        A = as_array(matrix.dense(gram=True)) if is_new else np.empty(0)
-        b, squares = as_array(matrix.transposed_times(as_tensor(y, matrix.device))), np.vecdot(y, y)
+        A = matrix.dense(gram=True).contiguous().cpu().numpy() if is_new else np.empty(0)
+        b = matrix.transposed_times(as_tensor(y, matrix.device)).contiguous().cpu().numpy()
+        squares = np.vecdot(y, y)
     if hessian.formed is None:
         diagonal = A.reshape(len(A), -1)[:, :: hessian.size + 1]
         if hessian.ridge:

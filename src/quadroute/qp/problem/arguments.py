@@ -33,7 +33,7 @@ def read_call(
     values: list[Any], settings: Settings, tol: float | None
 ) -> tuple[Arguments, Settings, tuple[int, ...]]:
     """From the matrix, the vector, B, c and the start. Also returns the shape of the batch."""
-    _check_presence(*values[:4], settings.method)
+    _check_presence(values, settings.method)
     if any(type(value) not in _PLAIN for value in values):
         names = ("Z", "y", "B", "c", "start") if settings.gram else ("A", "b", "B", "c", "start")
         named = dict(zip(names, values, strict=True))
@@ -47,8 +47,9 @@ def read_call(
     return arguments, settings._replace(simplex=False) if with_sum else settings, shape
 
 
-def _check_presence(matrix: Any, vector: Any, B: Any, c: Any, method: str) -> None:
+def _check_presence(values: list[Any], method: str) -> None:
     """The limits come first, since converting an input that is too large could take all the memory."""
+    matrix, vector, B, c, _ = values
     if matrix is None or vector is None:
         raise _not_real(None)
     if (B is None) != (c is None):

@@ -47,7 +47,7 @@ from quadroute.qp.problem.matrices import DenseMatrix
 from quadroute.qp.problem.problem import Problem
 from quadroute.qp.status import DOUBTFUL, INFEASIBLE, OPTIMAL, STALLED
 from quadroute.runtime.kernels import kernel, step
-from quadroute.runtime.threads import parallel_for
+from quadroute.runtime.threads import parallel_for, thread_count
 
 # Each round builds a new tableau at the last point, from a fresh gradient: a step of iterative refinement.
 _ROUNDS, _AIM = 6, 1e-12
@@ -146,6 +146,9 @@ def solve_batch(problem: Problem, normal: NormalEquations, max_support: int = 2*
     """With B, the start must be feasible. A hard problem, or too large a support, is STALLED."""
     (count, size, rows), settings, B = problem.shape, problem.settings, problem.B
     outcome, precision = empty_outcome(count, size, rows), settings.precision
+    if len(normal.squares):
+        # Z'y is ours, and each row is read before its x is written. Fresh memory costs a fault a page.
+        outcome = outcome._replace(x=normal.b)
     capacity = 2 * (min(size, max_support) + rows) + 16
     budget = min(settings.pivot_limit(size), 20 * size + 100)
     checks = (0.0 if settings.gram else settings.slack, settings.ridge, problem.rounding, capacity)
@@ -159,5 +162,7 @@ def solve_batch(problem: Problem, normal: NormalEquations, max_support: int = 2*
         equalities = None if B is None else (B, problem.c, np.empty((rows, rows)))
         compiled(first, last, inputs, equalities, tuple(outcome), allocate(size, capacity), checks, options)
 
-    parallel_for(run, count, grain=1 + 40_000 // (size * size + 16))
+    # Each chunk loads its matrix anew, which costs as much as about `size` / 4 easy problems.
+    grain = max(1 + 40_000 // (size * size + 16), min(2 * size, count // len(normal.A) // thread_count()))
+    parallel_for(run, count, grain=grain)
     return outcome

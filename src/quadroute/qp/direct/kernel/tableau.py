@@ -39,8 +39,8 @@ def descend(w: Workspace, rank: int, size: float, least: float, budget: int, noi
     of x, and `least` the smallest of b but for zeros. Entries of T under `noise` count as zeros that the
     elimination of B failed to make exact.
     """
-    count, spare, pivots, ready, j = 2 * rank, 0, 0, 0, -1
-    blocker = -1
+    count, spare, pivots, ready = 2 * rank, 0, 0, 0
+    j = blocker = -1
     while True:
         price = best_price(w)
         is_full = count + 2 > w.capacity or 2 * spare > w.capacity
