@@ -17,6 +17,7 @@ from tests.qp.problems import factor
 RNG = np.random.default_rng(0)
 Z, Y = RNG.normal(size=(12, 6)), RNG.normal(size=12)
 PAIRS = np.kron(np.eye(3), [1, 1])
+STIFF = sparse.diags_array([-1.0, 2.0001, -1.0], offsets=[-1, 0, 1], shape=(1025, 1025))
 BLURRED, FLAT = (factor(RNG, 12, 6, condition) for condition in (1e10, 1e22))
 
 
@@ -40,6 +41,11 @@ BLURRED, FLAT = (factor(RNG, 12, 6, condition) for condition in (1e10, 1e22))
 )
 def test_the_solution_names_its_method(expected, call):
     assert call().method == expected
+
+
+def test_a_sparse_fit_that_cg_finds_hard_is_factored():
+    solution = qr.nnls(STIFF, np.sin(np.arange(1025) / 100))
+    assert solution.method != "cg" and solution.matvecs < 600
 
 
 def test_the_tree_names_every_method():

@@ -13,6 +13,7 @@
                    and on singular faces                                                  active_set
         what has not met `tol`                                                            descent
     If A may not be factored:                                                             cg
+        by default, a sparse Z with n <= 4,096 that needs over 500 products               as if factored
         what has not met `tol`                                                            descent
     For `nnls`, where the misfit is in doubt:
         after CG with n > 512, again, to four more digits                                 cg, descent
@@ -53,6 +54,7 @@ from quadroute.qp.problem.matrices import (
     CPU,
     DenseMatrix,
     Operator,
+    SciPySparse,
     as_array,
     as_tensor,
     take_stack,
@@ -65,7 +67,7 @@ from quadroute.qp.status import DOUBTFUL, INACCURATE, OPTIMAL, STALLED, UNBOUNDE
 from quadroute.runtime.operators import uses_triton
 
 # Up to these sizes a factorisation costs about as much as an easy CG run, and does not mind conditioning.
-_FACTORED_DENSE, _FACTORED_SPARSE = 4_096, 1_024
+_FACTORED_DENSE, _FACTORED_SPARSE, _EASY_PRODUCTS = 4_096, 1_024, 500
 # The kernel frees one variable at a time, at the speed of the cache. LAPACK wins on larger supports.
 LARGE_SIZE, _LARGE_SUPPORT, _FEW_PROBLEMS = 1025, 384, 4
 _TRITON_SIZE, _GROUPS_SIZE, _GROUP_MEMBERS, _QR_ENTRIES = 256, 256, 16, 2**26
@@ -91,16 +93,19 @@ def _methods(problem: Problem, arguments: Arguments, factors: bool) -> Iterator[
         yield Method("wide", solve_wide, at_once=1)
     if factors:
         yield from _direct_methods(problem)
-    if not factors or (settings.coarse and not settings.gram):
-        # Rounding a singular A to float32 can open a false ray. CG stops at `tol`, before it follows one.
-        yield from _cg_methods(problem, arguments, settings.tol, UNBOUNDED if factors else STALLED)
-    if settings.gram:
-        if not factors and size > CHECKED_SIZE:
+        if settings.coarse and not settings.gram:
+            # Rounding a singular A to float32 can open a false ray. CG stops at `tol`, before it follows one.
+            yield from _cg_methods(problem, arguments, settings.tol, UNBOUNDED)
+    else:
+        yield from _cg_methods(problem, arguments, settings.tol, STALLED)
+        if settings.gram and size > CHECKED_SIZE:
             yield from _cg_methods(problem, arguments, max(1e-4 * settings.tol, 1e-14), DOUBTFUL)
-        refinement = partial(refine, solve_on_support=partial(_solve_on_support, factors=factors))
-        at_once = max(_MIN_PART, 8 * _CPU_NUMBERS // sum(matrix.shape))
-        yield Method("refinement", refinement, at_once, takes=(DOUBTFUL,), start="last")
-    if settings.gram and (matrix.shape[0] + size * bool(settings.ridge)) * size <= _QR_ENTRIES:
+    if not settings.gram:
+        return
+    refinement = partial(refine, solve_on_support=partial(_solve_on_support, factors=factors))
+    at_once = max(_MIN_PART, 8 * _CPU_NUMBERS // sum(matrix.shape))
+    yield Method("refinement", refinement, at_once, takes=(DOUBTFUL,), start="last")
+    if (matrix.shape[0] + size * bool(settings.ridge)) * size <= _QR_ENTRIES:
         yield Method("qr", solve_by_qr, at_once=1, takes=(DOUBTFUL, STALLED), start="last")
 
 
@@ -127,8 +132,17 @@ def _cg_methods(problem: Problem, arguments: Arguments, aim: float, takes: int) 
     size, device = problem.hessian.size, problem.hessian.matrix.device
     inverse = user_inverse(problem.settings.preconditioner, size, arguments.vector, device)
     at_once = max(_MIN_PART, (_CPU_NUMBERS if device == CPU else _GPU_NUMBERS) // size)
-    run = partial(solve_by_cg, inverse=inverse, aim=aim)
+    is_sparse_fit = (
+        problem.settings.gram and isinstance(problem.hessian.matrix, SciPySparse) and device == CPU
+    )
+    may_give_up = (
+        is_sparse_fit and problem.settings.method == "auto" and size <= _FACTORED_DENSE and not inverse
+    )
+    run = partial(solve_by_cg, inverse=inverse, aim=aim, budget=_EASY_PRODUCTS if may_give_up else np.inf)
     yield Method("cg", run, at_once, (takes,), start="last" if takes == DOUBTFUL else "given")
+    if may_give_up:
+        yield from _direct_methods(problem)
+        return
     descend = partial(descend_by_cg, inverse=inverse, aim=aim)
     yield Method("descent", descend, at_once=1, start="last")
     if takes != DOUBTFUL:
@@ -279,6 +293,7 @@ def _solve_on_support(
 ) -> tuple[np.ndarray, np.ndarray]:
     """u and w with A u + B'w = g and B u = 0 on the support of x: by the kernel, Cholesky or CG."""
     (count, size, rows), matrix = problem.shape, problem.hessian.matrix
+    factors = factors or (problem.hessian.formed is not None and matrix.device == CPU)
     is_cheap_to_form = factors or isinstance(matrix, DenseMatrix) or size <= _ADJOINT_PRODUCTS * count
     if size <= CHECKED_SIZE and is_cheap_to_form:
         return adjoint_batch(problem, normal_equations(problem).A, x, g)

@@ -18,7 +18,7 @@ from quadroute.qp.problem.problem import Problem
 from quadroute.qp.problem.quadratic import Quadratic
 from quadroute.qp.status import DOUBTFUL, OPTIMAL, STALLED
 
-_EXCHANGES_PER_ROW = 30
+_BOLD_ROUNDS, _MAX_ROUNDS = 8, 200
 
 
 def lawson_hanson(Z: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -69,8 +69,13 @@ def _by_elimination(problem: Quadratic, Z: np.ndarray, y: np.ndarray) -> tuple[T
     until one reaches zero, and that one is replaced. Returns x, its basis, the rounds, and whether it ended.
     """
     x, basis, rounds, is_done = problem.start, choose_basis(problem, problem.start), 0, False
-    while not is_done and rounds <= _EXCHANGES_PER_ROW * len(basis.basics):
-        x, basis, is_done = _move(problem, basis, x, _relaxed_minimum(problem, basis, Z, y))
+    while not is_done and rounds < _MAX_ROUNDS:
+        target = _relaxed_minimum(problem, basis, Z, y)
+        if rounds < _BOLD_ROUNDS and (target < 0).sum() > 1:
+            # Its largest entries are likely to stay positive, and each round is a whole solve.
+            basis = choose_basis(problem, target.clamp(min=0))
+        else:
+            x, basis, is_done = _move(problem, basis, x, target)
         rounds += 1
     return x, basis, rounds, is_done
 

@@ -56,9 +56,15 @@ class Reached(NamedTuple):
 
 
 def exchange_faces(
-    problem: Quadratic, x: Tensor, gradient: Tensor, weights: Tensor, inverse: Inverse, aim: float
+    problem: Quadratic,
+    x: Tensor,
+    gradient: Tensor,
+    weights: Tensor,
+    inverse: Inverse,
+    aim: float,
+    budget: float,
 ) -> Reached:
-    """From a feasible x with a fresh gradient, until the residual is at most `aim`."""
+    """From a feasible x with a fresh gradient, to a residual of `aim`, in at most `budget` products."""
     state = _start(problem, x, gradient, weights)
     reached = Reached._make(part.clone() for part in (x, gradient, problem.c, *[state.status] * 3))
     products, projector = 0, Projector.build(problem, inverse, weights, state.free)
@@ -79,6 +85,8 @@ def exchange_faces(
             projector = Projector.build(problem, inverse, state.weights, state.free)
         _advance(problem, state, projector, jumps, target)
         products += 1
+        if products >= budget:
+            state.status = state.status.clamp(min=STALLED)
 
 
 def _start(problem: Quadratic, x: Tensor, gradient: Tensor, weights: Tensor) -> State:

@@ -177,6 +177,9 @@ class SciPySparse(SciPyOperator):
         return as_tensor(self.source.power(2).sum(0) if gram else self.source.diagonal(), self.device)[None]
 
     def dense(self, gram: bool) -> Tensor:
+        if gram and 10 * self.source.nnz > self.shape[0] * self.shape[1]:
+            # So many entries are quicker to multiply as an array.
+            return DenseMatrix(self.source.toarray()[None], self.device).dense(gram)
         return as_tensor((self.source.T @ self.source if gram else self.source).toarray(), self.device)[None]
 
     def symmetrised(self, unit: Tensor) -> tuple[Matrix, Tensor]:
