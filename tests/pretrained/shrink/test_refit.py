@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from quadroute.pretrained.shrink.stages import refit
+from quadroute.runtime.errors import InputError
 
 
 def output(layer):
@@ -61,3 +62,10 @@ def test_one_token_with_a_massive_activation_does_not_decide_the_fit(last_layer)
     usual = fit(layer, target)[0].down
     layer.rest[0] *= 3000
     assert (fit(layer, target)[0].down - usual).norm() < 0.3 * (usual - layer.mixture.down).norm()
+
+
+def test_a_changed_layer_that_overflows_is_named(last_layer):
+    layer, target = problem(last_layer("granitemoe"))
+    layer.rest[0] = torch.inf
+    with pytest.raises(InputError, match=r"layer 2 of .* gives NaN or infinity"):
+        fit(layer, target)

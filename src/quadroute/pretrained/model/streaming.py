@@ -88,10 +88,13 @@ class MoELayer:
         """The output, which overwrites `rest`."""
         for total, x in zip(self.rest.split(MIXTURE_TOKENS), self.inputs.split(MIXTURE_TOKENS), strict=True):
             total.add_(self.mixture(x), alpha=self.gain)
+        return self.checked(self.rest)
+
+    def checked(self, output: Tensor) -> Tensor:
         # Every process must learn of it, or the others would wait for the one that stopped.
-        if not all(processes.gathered(bool(self.rest.isfinite().all()))):
-            raise NotFiniteError.at(f"layer {self.index} of {self.model}", self.rest.dtype)
-        return self.rest
+        if not all(processes.gathered(bool(output.isfinite().all()))):
+            raise NotFiniteError.at(f"layer {self.index} of {self.model}", output.dtype)
+        return output
 
 
 class Stream:

@@ -76,7 +76,7 @@ class Refit(SteeringStage):
         """
         mixture = layer.mixture
         design, routed = _linearise(mixture, layer.inputs)
-        output = layer.rest.add_(routed, alpha=layer.gain)
+        output = layer.checked(layer.rest.add_(routed, alpha=layer.gain))
         error = torch.sub(target, output, out=routed).to(product_dtype(layer.inputs))
         roots = _token_roots(target, error, real).to(error.dtype)
         for run in design.runs:
