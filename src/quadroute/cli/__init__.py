@@ -2,8 +2,8 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
 from importlib import import_module
+from inspect import get_annotations
 from io import TextIOWrapper
 from typing import Annotated, Any
 
@@ -27,46 +27,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A name that the terminal's encoding lacks must not cost a finished job its table.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return _app()(arguments, prog_name="quadroute", standalone_mode=False) or 0
+        command = _parser()(arguments, prog_name="quadroute", standalone_mode=False)
+        if isinstance(command, int):  # the status of --help or --version
+            return command
+        with insisting_on_interrupts():
+            command.run()
+    except KeyboardInterrupt as error:
+        return _fail("interrupted", INTERRUPTED, error)
     except _UsageError as error:
         return _fail(f"{error.format_message().rstrip('.')}; see --help", 2)
     except InputError as error:
         return _fail(str(error), 1)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1, error)
+    return 0
 
 
-def _app() -> typer.Typer:
+def _parser() -> Callable[..., Any]:
+    """Turns the arguments into one of the modules' `Command`s."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.callback(invoke_without_command=True)(_quadroute)
-    for name in COMMANDS:
-        app.command(name)(_interruptible(import_module(f"{__name__}.{name}").command))
-    return app
+    kinds = {name: app.command(name)(import_module(f"{__name__}.{name}").Command) for name in COMMANDS}
+    parser: Any = typer.main.get_command(app)
+    # A dataclass has its inherited fields first, but a command's own arguments and options must lead.
+    for name, kind in kinds.items():
+        order = [field for part in kind.__mro__ for field in get_annotations(part)]
+        parser.commands[name].params.sort(key=lambda option: order.index(option.name))
+    return parser
 
 
 def _quadroute(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
 ) -> None:
-    """Compare and train mixture-of-experts routers, and shrink pretrained models."""
+    """Even load and bounded memory for mixture-of-experts (MoE) models."""
     if version or context.invoked_subcommand is None:
         print(f"quadroute {__version__}" if version else context.get_help())
         raise typer.Exit
-
-
-def _interruptible(command: Callable[..., None]) -> Callable[..., int | None]:
-    """Typer exits silently on Ctrl-C; say that it happened, with any advice that the job attached."""
-
-    @wraps(command)
-    def run(**options: Any) -> int | None:
-        try:
-            with insisting_on_interrupts():
-                command(**options)
-        except KeyboardInterrupt as error:
-            return _fail("interrupted", INTERRUPTED, error)
-        return None
-
-    return run
 
 
 def _fail(message: str, status: int, error: BaseException | None = None) -> int:

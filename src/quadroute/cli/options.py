@@ -1,36 +1,70 @@
-"""The options that commands have in common."""
+"""The options that commands have in common.
 
+A command is a dataclass. Its fields are its options, and have the names of the library's keywords.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from quadroute.experiments.settings import SIZES
+from quadroute.experiments.settings import SIZES, Settings
 
 ROUTER_NAMES = (
     "latin, latin-position, switch, top-k, loss-free, quantile, hash, hash-balanced, simplex, dense, "
     "or your own as file.py:Class"
 )
+_TEXT_HELP = "UTF-8 text, JSON Lines, JSON, CSV or Parquet, or folders of them."
 
-TEXT_HELP = "UTF-8 text, JSON Lines, JSON, CSV or Parquet, or folders of them."
+Model = Annotated[str, Argument(help="A folder, or a name on the Hugging Face hub.")]
+Ranks = Annotated[int | None, Option(help="Expert-parallel ranks to spread the load over.")]
 
-Text = Annotated[
-    list[Path] | None, Argument(help=f"{TEXT_HELP} Default: Python's own documentation and source.")
-]
-Column = Annotated[
-    str | None, Option(help="The key of each row that holds the text, or QUESTION,ANSWER for two keys.")
-]
-Valid = Annotated[Path | None, Option(help="Validation text. Default: the end of TEXT.")]
-Test = Annotated[Path | None, Option(help="A further text, used only to report perplexity.")]
-Experts = Annotated[int, Option(help="Experts in each layer.")]
-TopK = Annotated[int, Option(help="Experts for each token; each is that many times narrower.")]
-Steps = Annotated[int, Option(help="Optimiser steps.")]
-Size = Annotated[str, Option(help=f"The model: {', '.join(SIZES)}.")]
-Batch = Annotated[int, Option(help="Sequences in a step, over all processes.")]
-Refit = Annotated[str | None, Option(help="Refit learned routers at the end: columns, groups or none.")]
-RefitEvery = Annotated[int, Option(help="Also refit during training, every so many steps; 0 for never.")]
-Precision = Annotated[str, Option(help="float32, bfloat16, or auto: bfloat16 where the hardware has it.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-CudaGraph = Annotated[bool, Option("--cuda-graph", help="Replay each step as one CUDA graph.")]
-Out = Annotated[Path | None, Option(help="A new or empty folder. Default: the next one under runs/.")]
-Resume = Annotated[bool, Option("--resume", help="Go on with the job in --out.")]
+
+@dataclass(kw_only=True)
+class CommonOptions:
+    column: Annotated[
+        str | None, Option(help="The key of each row that holds the text, or QUESTION,ANSWER for two keys.")
+    ] = None
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto"
+    out: Annotated[Path | None, Option(help="A new or empty folder. Default: the next under runs/.")] = None
+
+
+@dataclass(kw_only=True)
+class TrainingOptions(CommonOptions):
+    """For the commands that train a small language model."""
+
+    text: Annotated[
+        list[Path] | None, Argument(help=f"{_TEXT_HELP} Default: Python's own documentation and source.")
+    ] = None
+    valid: Annotated[Path | None, Option(help="Validation text. Default: the end of TEXT.")] = None
+    test: Annotated[Path | None, Option(help="A further text, used only to report perplexity.")] = None
+    experts: Annotated[int, Option(help="Experts in each layer.")] = Settings.experts
+    top_k: Annotated[int, Option(help="Experts a token; each is that many times narrower.")] = Settings.top_k
+    steps: Annotated[int, Option(help="Optimiser steps.")] = Settings.steps
+    size: Annotated[str, Option(help=f"The model: {', '.join(SIZES)}.")] = Settings.size
+    batch: Annotated[int, Option(help="Sequences in a step, over all processes.")] = Settings.batch
+    refit: Annotated[str | None, Option(help="Refit routers at the end: columns, groups or none.")] = None
+    refit_every: Annotated[int, Option(help="Also refit every so many steps; 0 for never.")] = 0
+    precision: Annotated[
+        str, Option(help="float32, bfloat16, or auto: bfloat16 where the hardware has it.")
+    ] = Settings.precision
+    cuda_graph: Annotated[bool, Option("--cuda-graph", help="Replay each step as one CUDA graph.")] = False
+    resume: Annotated[bool, Option("--resume", help="Go on with the job in --out.")] = False
+
+
+@dataclass(kw_only=True)
+class ModelOptions(CommonOptions):
+    """For the commands that route text through a pretrained model."""
+
+    text: Annotated[list[Path] | None, Option(metavar="FILE...", help=_TEXT_HELP)] = None
+    # An option takes one value, so the rest of `--text a b c` arrives as arguments.
+    more_files: Annotated[list[Path] | None, Argument(hidden=True, metavar="FILE")] = None
+    seed: Annotated[int, Option(help="Picks the sample of the text.")] = 0
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """The options as the library takes them."""
+        options = dict(vars(self))
+        files = [*(self.text or []), *(options.pop("more_files") or [])]
+        return options | {"text": files or None}

@@ -10,9 +10,8 @@ from quadroute.experiments.summary import Entry, best_entries
 from quadroute.report import training_pictures as pictures
 from quadroute.report.latin_grid import latin_grid
 from quadroute.report.page import Page, Section
-from quadroute.report.table import Table, cell, print_table
+from quadroute.report.table import Table, cell, print_result
 from quadroute.report.verdict import verdict
-from quadroute.runtime.printable import printable
 
 # Heading: the field of `Run`, and its format.
 Columns = Mapping[str, tuple[str, str]]
@@ -51,8 +50,7 @@ _REFIT: Columns = {
 def print_comparison(runs: Sequence[Run], folder: Path) -> None:
     """The main table, the verdict, and where the rest is."""
     entries = best_entries(runs)
-    print_table(figure_table(entries, _HEADLINE))
-    print("", *map(printable, [*verdict(entries), f"Report: {folder / 'report.html'}"]), sep="\n")
+    print_result([figure_table(entries, _HEADLINE), *verdict(entries)], folder)
 
 
 def figure_table(

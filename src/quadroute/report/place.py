@@ -10,7 +10,7 @@ from quadroute.placement.trial.result import Placed
 from quadroute.placement.trial.scores import EPLB, EPLB_EXACT, IN_ORDER, OURS, OURS_NEAREST, PREVIOUS, Score
 from quadroute.report.page import Page, Section
 from quadroute.report.picture import COLOURS, Picture, picture
-from quadroute.report.table import Table, cell
+from quadroute.report.table import Table, cell, print_result
 
 _COLOURS = {
     OURS: COLOURS[0],
@@ -21,6 +21,11 @@ _COLOURS = {
     IN_ORDER: COLOURS[9],
 }
 _LISTED_INPUTS = 20
+
+
+def print_placement(result: Placed) -> None:
+    tables = score_table(result), copies_table(result)
+    print_result([*summary(result), "", *tables, *verdict(result), "", *launch_lines(result)], result.folder)
 
 
 def placement_page(result: Placed) -> Page:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import rich.table
 from rich import box
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from quadroute.runtime.printable import printable
+from quadroute.runtime.processes import leads
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,18 @@ class Table:
 def cell(value: float | None, style: str = ".3g") -> str:
     """Format a figure; one that is missing or not finite is a dash."""
     return "-" if value is None or not math.isfinite(value) else format(value, style)
+
+
+def print_result(blocks: Sequence[str | Table], folder: Path | None) -> None:
+    """Print a command's lines and tables, then where its report is. Only the first process prints."""
+    if not leads():
+        return
+    for block in [*blocks, f"Report: {folder / 'report.html'}"] if folder else blocks:
+        if isinstance(block, Table):
+            print_table(block)
+            print()
+        else:
+            print(printable(block))
 
 
 def print_table(table: Table) -> None:
