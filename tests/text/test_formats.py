@@ -70,6 +70,11 @@ def test_every_format_gives_the_same_documents(read, name):
     assert read(name, FILES[name]) == WANTED
 
 
+@pytest.mark.parametrize(("name", "part"), [("a.csv", "text,id\none,1\n"), ("a.jsonl", '{"text": "one"}\n')])
+def test_files_with_byte_order_marks_may_be_joined(read, name, part):
+    assert read(name, 2 * part.encode("utf-8-sig")) == [Document("one\n")] * 2
+
+
 def test_plain_text_may_be_compressed(read):
     assert read("a.txt.gz", gzip.compress(b"one\r\ntwo")) == [Document("one\ntwo\n")]
 

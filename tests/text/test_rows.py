@@ -84,6 +84,15 @@ def test_a_conversation_needs_no_answer(row):
     assert read(row).messages == CHAT[:1]
 
 
+@pytest.mark.parametrize(
+    ("result", "content"), [({"c": 9}, {"c": 9}), ([{"c": 9}], '[{"c": 9}]'), ([9], "[9]"), (9, "9")]
+)
+def test_a_tool_may_return_any_json(result, content):
+    document = read({"messages": (*CHAT, {"role": "tool", "content": result})})
+    assert document.messages[-1]["content"] == content
+    assert document.text.endswith(f"tool: {json.dumps(result)}\n")
+
+
 def test_blank_rows_are_skipped():
     blank = [
         "",

@@ -39,9 +39,10 @@ def texts(text, column=None):
         lambda: pandas.DataFrame(ROWS, index=[5, 3, 9]).assign(odd=[1, "a", None]),
         lambda: pandas.Series([*TEXTS, None]),
         lambda: pyarrow.Table.from_pylist(ROWS),
+        lambda: pyarrow.RecordBatch.from_pylist(ROWS),
         lambda: datasets.Dataset.from_list(ROWS),
     ],
-    ids=["strings", "rows", "iterator", "frame", "untidy frame", "series", "table", "dataset"],
+    ids=["strings", "rows", "iterator", "frame", "untidy frame", "series", "table", "batch", "dataset"],
 )
 def test_text_in_memory_can_be_read_again_and_again(make):
     sources = find_sources(make())
@@ -67,8 +68,22 @@ def test_splits_in_a_mapping_are_refused():
 
 def test_a_data_sets_folder_gives_its_data_and_not_its_card():
     write({"set/README.md": CARD, "set/LICENSE.txt": CARD, "set/dataset_infos.json": "{}"})
+    write({"set/load.py": "import csv"})
     write({"set/data/train.json": '[{"text": "one"}]', "set/data/valid.csv": "text\ntwo"})
     assert texts("set") == ["one", "two"]
+
+
+def test_the_hubs_card_is_left_out_beside_plain_text_too():
+    write({"set/README.md": f"---\nlicense: mit\n---\n{CARD}", "set/a.txt": "one"})
+    assert texts("set") == ["one"]
+
+
+def test_a_readme_is_read_alone_only_if_nothing_is_beside_it():
+    write({"set/README.md": "About"})
+    assert texts("set") == ["About"]
+    write({"set/wiki.train.raw": "The data"})
+    with pytest.raises(InputError, match="name the files"):
+        texts("set")
 
 
 def test_a_folder_that_the_datasets_library_saved_is_read():

@@ -114,7 +114,8 @@ def _lines(file: TextIO, path: Path, start: int, first: str) -> Iterator[str]:
                 f"{path}, line {number}: the row is longer than {MAX_ROW_CHARACTERS:,} characters"
             )
         _check_encoding(line, path, number)
-        yield line
+        # Files that were joined end to end each bring their byte-order mark.
+        yield line.removeprefix("\ufeff")
 
 
 def _json_rows(path: Path) -> PlacedRows:

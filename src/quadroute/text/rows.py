@@ -45,11 +45,11 @@ class Conversation:
         return "".join(f"{role}: {words}\n" for role, words in lines if words.strip())
 
 
-def content_text(content: str | list[dict[str, Any]] | None) -> str:
+def content_text(content: Any) -> str:
     """A turn's content as one string. Parts that hold no words, such as pictures, give none."""
     if isinstance(content, list):
         return "".join(_written(part.get("text") or part.get("thinking")) for part in content)
-    return content or ""
+    return _written(content)
 
 
 def read_row(row: Any, column: str | None = None) -> str | Conversation:
@@ -64,7 +64,7 @@ def read_row(row: Any, column: str | None = None) -> str | Conversation:
         raise ValueError(f"a row must be a string, an object or a list of turns, not {type(row).__name__}")
     if column is None and isinstance(text := row.get("text"), str) and text and "messages" not in row:
         return text  # by far the most rows
-    if any(isinstance(value, numpy.ndarray) for value in row.values()):
+    if any(isinstance(value, tuple | numpy.ndarray) for value in row.values()):
         row = _from_arrays(row)
     fields = {_name(key): value for key, value in row.items()}
     if column is not None:
@@ -164,10 +164,14 @@ def _turn(given: Any) -> Turn:
         turn["role"] = turn.pop("from")
     if "content" not in turn and "value" in turn:
         turn["content"] = turn.pop("value")
-    role, content = turn.get("role"), turn.get("content")
-    if isinstance(role, str):
+    if isinstance(role := turn.get("role"), str):
         turn["role"] = _ROLES.get(_name(role), _name(role))
+    content: Any = turn.get("content")
     is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
+    # A tool may return any JSON. What is not an object or a list of typed parts becomes a string.
+    if turn.get("role") == "tool" and content is not None:
+        is_kept = isinstance(content, dict) or (is_parts and all("type" in part for part in content))
+        return turn if is_kept else turn | {"content": _written(content)}
     has_content = isinstance(content, str) or is_parts
     # An assistant that only calls a tool, or only thinks, may leave its content out.
     says_nothing = content is None and ("content" in turn or turn.get("role") == "assistant")
@@ -187,7 +191,7 @@ def _from_arrays(value: Any) -> Any:
     """pandas holds the lists of a Parquet file as arrays."""
     if isinstance(value, Mapping):
         return {key: _from_arrays(item) for key, item in value.items()}
-    return list(map(_from_arrays, value)) if isinstance(value, list | numpy.ndarray) else value
+    return list(map(_from_arrays, value)) if isinstance(value, list | tuple | numpy.ndarray) else value
 
 
 @lru_cache(maxsize=1024)

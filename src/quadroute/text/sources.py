@@ -66,7 +66,7 @@ def _paths_or_rows(text: Any) -> list[Source]:
     if isinstance(text, str | PathLike | Rows):
         return [text if isinstance(text, Rows) else Path(text)]
     # Iterating over a table or a data frame would give its columns.
-    if isinstance(text, pyarrow.Table):
+    if isinstance(text, pyarrow.Table | pyarrow.RecordBatch):
         text = table_rows(text)
     elif hasattr(text, "columns") and hasattr(text, "to_dict"):
         text = text.to_dict("records")
@@ -98,21 +98,23 @@ def _has_known_suffix(path: Path) -> bool:
 
 def _files_to_read(folder: Path, column: str | None) -> list[Path]:
     """A data set's folder has more bytes of rows than of plain text. Any other holds prose or code."""
-    files = [path for path in _walk(folder, set()) if _has_known_suffix(path) and path.name not in _METADATA]
+    found = [path for path in _walk(folder, set()) if path.name not in _METADATA]
+    files = list(filter(_has_known_suffix, found))
     if broken := [path for path in files if not path.exists()]:
         raise InputError(f"{broken[0]} is a link to a file that does not exist")
     content = [path for path in files if holds_rows(path) or not _is_card(path)]
     tables = [path for path in content if holds_rows(path)]
     if 2 * _bytes(tables) > _bytes(content):
-        return content
+        return [path for path in content if path.suffix != ".py"]
+    # Data under an unknown suffix must not be passed over for the README beside it.
+    if not files or (not content and found != files):
+        raise InputError(f"{folder} holds no text or data file that is known by its suffix; name the files")
     # Beside prose or code, a file such as package.json is not meant as text.
     doubtful = [path for path in tables if suffix_of(path) not in _ALWAYS_DATA]
     strays = [path for path in doubtful if not _starts_with_text(path, column)]
     if strays:
         announce(f"{folder}: leaving out what has no rows of text: {', '.join(p.name for p in strays[:5])}")
-    if not files:
-        raise InputError(f"{folder} holds no text or data file that is known by its suffix; name the files")
-    return sorted(set(files) - set(strays))
+    return sorted(set(content if content and _has_hub_card(folder) else files) - set(strays))
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
@@ -130,6 +132,12 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _is_card(path: Path) -> bool:
     return path.name.lower().replace("_", ".").replace("-", ".").split(".")[0] in _CARDS
+
+
+def _has_hub_card(folder: Path) -> bool:
+    """The hub's cards open with a block of YAML."""
+    card = folder / "README.md"
+    return card.is_file() and card.read_bytes().startswith(b"---")
 
 
 def _bytes(files: list[Path]) -> int:

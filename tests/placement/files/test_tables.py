@@ -62,6 +62,9 @@ def test_steps_and_layers_keep_their_numbers_order(read):
         ("layer,e0,e1\n0,1,2\n0,3,4\n", "more than one row for layer 0"),
         ("layer,e0,e1\n3,1,-2\n", "layer 3, expert 1 is negative"),
         ("layer,count\n0,1\n", "needs layer and expert columns"),
+        ("layer,expert,e0,e1\n0,0,1,2\n0,1,3,4\n", "needs a count column"),
+        ("layer,expert,count\n0,1,5\n0,2,7\n", "no row for expert 0"),
+        ("layer,expert,count\n0,0,5\n0,2000000000,7\n", "number must be from 0 to 4,095"),
         ("layer,e0,e1\n", "no rows of loads"),
     ],
 )

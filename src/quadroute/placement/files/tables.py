@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quadroute.placement.files.stored import Source, make_source, whole_numbers
-from quadroute.runtime.errors import InputError
+from quadroute.placement.inputs import MAX_SLOTS
+from quadroute.runtime.errors import InputError, check_range
 
 SUFFIXES = (".csv", ".tsv")
 
@@ -136,6 +137,8 @@ def _name_columns(path: Path, header: list[str], values: NDArray[np.float64]) ->
         columns[key] = values[:, index]
     if "count" in columns and not {"layer", "expert"} <= columns.keys():
         raise InputError(f"{path} has a count column, so it needs layer and expert columns too")
+    if "expert" in columns and "count" not in columns:
+        raise InputError(f"{path} has an expert column, so it needs a count column too")
     return columns
 
 
@@ -150,6 +153,10 @@ def _gather(path: Path, columns: dict[str | int, NDArray], counts: NDArray[np.fl
     layers, layer_of = np.unique(ids["layer"], return_inverse=True)
     steps, step_of = np.unique(ids.get("step", np.zeros_like(layer_of)), return_inverse=True)
     if counts.ndim == 1:
+        # Numbered from 1, the experts would gain one that the model does not have.
+        if ids["expert"].min() > 0:
+            raise InputError(f"{path} has no row for expert 0; number the experts from 0")
+        check_range(f"{path}: an expert's number", ids["expert"].max(), 0, MAX_SLOTS - 1)
         loads = np.zeros((len(steps), len(layers), ids["expert"].max() + 1))
         loads[step_of, layer_of, ids["expert"]] = counts
     else:
