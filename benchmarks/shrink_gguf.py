@@ -11,8 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.markdown import markdown_table
 from quadroute.pretrained.model.weight_files import StoredModel
-from quadroute.report.table import Table, cell, markdown_table
+from quadroute.report.table import Table, cell
 
 
 def run(*command):

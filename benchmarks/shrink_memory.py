@@ -8,8 +8,9 @@ from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from benchmarks.markdown import markdown_table
 from benchmarks.shrink_quality import measured_run
-from quadroute.report.table import Table, cell, markdown_table
+from quadroute.report.table import Table, cell
 from tests.pretrained.tiny import prose, save, tiny_model
 
 

@@ -16,13 +16,14 @@ from pathlib import Path
 import torch
 from torch.nn.functional import cross_entropy
 
+from benchmarks.markdown import markdown_table
 from quadroute.pretrained.calibration.splits import TextOptions, gather_texts
 from quadroute.pretrained.calibration.windows import draw
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.streaming import HEAD_TOKENS, MIXTURE_TOKENS, Stream
-from quadroute.report.table import Table, cell, markdown_table
+from quadroute.report.table import Table, cell
 from quadroute.runtime.device import pick_device
 from quadroute.text.documents import read_documents
 

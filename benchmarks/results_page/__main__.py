@@ -8,9 +8,9 @@ Each table follows a comment that names it. The page's words are not generated: 
 import re
 from pathlib import Path
 
+from benchmarks.markdown import markdown_table
 from benchmarks.results_page import latin, solver
 from quadroute.report.results import read_results
-from quadroute.report.table import markdown_table
 
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"

@@ -116,7 +116,7 @@ def headline_picture(results):
         entries = entries_at(results, HEADLINE[0])
         for name in ["latin", "latin-position", "switch", "loss-free", "quantile", *HASHES]:
             quality, balance = entries[name].estimate(TEST), entries[name].mean("load_cv")
-            axes.errorbar(balance, quality.mean, quality.margin, fmt="o", capsize=2, **style(name))
+            axes.errorbar(balance, quality.mean, quality.margin, fmt="o", capsize=2, c=style(name)["color"])
             axes.annotate(name, (balance, quality.mean), (0, 7), textcoords="offset points", ha="center")
         axes.set(xlabel="load CV of a training batch", ylabel="test perplexity")
         axes.set_title(f"WikiText-2, {shape_name(HEADLINE[0])}: lower left is best")

@@ -67,6 +67,8 @@ def race_picture(results):
                 trace["matvecs"], trace["gaps"], marker="o" * (name == SOLVER), markersize=3, label=name
             )
         axes.set(xlabel="matvecs for each problem", ylabel="share of excess objective left")
-        axes.figure.legend(loc="outside upper center", ncols=2)
+        # Matplotlib writes logarithmic ticks as formulas, which the reports' style does not parse.
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:.0e}")
 
     return picture("", draw)

@@ -2,9 +2,10 @@ import re
 from base64 import b64decode
 from xml.etree import ElementTree
 
+from benchmarks.markdown import markdown_table
 from quadroute.report.page import Page, Section, write_page
 from quadroute.report.picture import picture
-from quadroute.report.table import Table, cell, markdown_table, print_table
+from quadroute.report.table import Table, cell, print_table
 
 MARKUP = "<script>alert(1)</script>[bold]$x^$"
 
@@ -19,12 +20,6 @@ def test_markup_stays_text_everywhere_on_the_page(tmp_path):
     (source,) = re.findall(r'(?:src|href)="([^"]*)"', html)
     drawn = ElementTree.fromstring(b64decode(source.removeprefix("data:image/svg+xml;base64,")))
     assert MARKUP in drawn.itertext()
-
-
-def test_logarithmic_ticks_are_plain_numbers():
-    svg = picture("", lambda axes: axes.loglog([1, 1000], [2, 5])).svg
-    assert ">100<" in svg
-    assert "$" not in re.sub("<!--.*?-->", "", svg)
 
 
 def test_a_label_in_any_script_is_drawn_without_a_warning(recwarn):

@@ -69,7 +69,8 @@ def to_numpy(name: str, values: Any) -> np.ndarray:
     except ValueError as error:
         raise InputError(f"{name} has rows of different lengths") from error
     if array.dtype.kind not in "iuf":
-        raise InputError(f"{name} must hold numbers, got {array.dtype}")
+        stray = next((item for item in array.flat if not isinstance(item, int | float)), array.dtype)
+        raise InputError(f"{name} must hold only numbers, but holds {str(stray)[:40]!r}")
     return array
 
 

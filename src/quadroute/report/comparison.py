@@ -91,9 +91,8 @@ def comparison_page(header: Mapping[str, Any], runs: Sequence[Run]) -> Page:
 
 def _results(header: Mapping[str, Any], entries: Sequence[Entry]) -> Section:
     settings, model, corpus = header["settings"], header["model"], header["corpus"]
-    names = [Path(str(file)).name for file in header["files"]["text"]] or [
-        "Python's own documentation and source"
-    ]
+    files = [Path(str(file)).name for file in header["files"]["text"]]
+    names = files or ["Python's own documentation and source"]
     seeds = max(len(entry.runs) for entry in entries)
     machines = dict.fromkeys(run.machine for entry in entries for run in entry.runs)
     setup = (

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from io import StringIO
-from math import log10
 from typing import Any
 
 from matplotlib import rc_context
@@ -25,7 +24,7 @@ COLOURS = (
     "#888888",
 )
 
-_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
+_LEGEND_CHARACTERS = 70
 _STYLE: dict[Any, Any] = {
     "axes.prop_cycle": f"cycler(color={[colour[1:] for colour in COLOURS]})",
     "axes.formatter.useoffset": False,
@@ -52,27 +51,21 @@ class Picture:
 def picture(
     caption: str, draw: Callable[[Axes], object], *, size: tuple[float, float] = (4.4, 3.2)
 ) -> Picture:
-    """Call `draw` on fresh axes of `size` inches."""
+    """Call `draw` on fresh axes of `size` inches. Whatever it labels gets a legend."""
     with rc_context(_STYLE), warnings.catch_warnings():
         # Text stays text in the SVG, so the browser's fonts draw what matplotlib's lack.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=size, layout="constrained")
         axes = figure.add_subplot()
         draw(axes)
-        _label_log_axes(axes)
+        _add_legend(axes)
         svg = StringIO()
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return Picture(svg.getvalue(), caption)
 
 
-def _label_log_axes(axes: Axes) -> None:
-    """Matplotlib writes logarithmic ticks as formulas, which this style does not parse."""
-    for axis, scale in ((axes.xaxis, axes.get_xscale()), (axes.yaxis, axes.get_yscale())):
-        if scale == "log":
-            low, high = sorted(axis.get_view_interval())
-            axis.set_major_formatter("{x:g}" if 1e-3 < low < high < 1e5 else _power_of_ten)
-            axis.set_minor_formatter("{x:g}" if high < 5 * low else "")
-
-
-def _power_of_ten(value: float, _: float) -> str:
-    return "10" + str(round(log10(value))).translate(_SUPERSCRIPTS)
+def _add_legend(axes: Axes) -> None:
+    """Above the axes, in as many columns as the longest label leaves room for."""
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels)) + 5))
+        axes.figure.legend(loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1.4)

@@ -35,24 +35,21 @@ def placement_page(result: Placed) -> Page:
         for row, layer in enumerate(layers)
     ]
     by_layer = Table(["layer", *(score.placement for score in result.scores)], rows, "Excess in each layer.")
-    ranks = _score_lines(
+    places = range(1, layout.ranks + 1)
+    rank_loads = {score.placement: score.by_rank for score in result.scores}
+    ranks = picture(
         "Each rank's load over the mean, with the ranks of every step and layer sorted. Flat is even.",
-        result.scores,
-        lambda score: (range(1, layout.ranks + 1), score.by_rank),
-        across="ranks, from busiest to idlest",
-        up="load over the mean",
+        lambda axes: _plot(axes, places, rank_loads, "ranks, from busiest to idlest", "load over the mean"),
     )
-    depth = _score_lines(
+    excesses = {score.placement: score.by_layer for score in result.scores if score.placement != IN_ORDER}
+    depth = picture(
         "Excess in each layer. The checkpoint's order is left out, as it would flatten the other lines.",
-        [score for score in result.scores if score.placement != IN_ORDER],
-        lambda score: (layers, score.by_layer),
-        across="layer",
-        up="excess",
+        lambda axes: _plot(axes, layers, excesses, "layer", "excess"),
     )
     inputs = result.inputs[:_LISTED_INPUTS]
     more = f", and {len(result.inputs) - len(inputs)} more" * (len(inputs) < len(result.inputs))
     sections = [
-        Section("Load on the ranks", [score_table(result), _legend(result), ranks, depth]),
+        Section("Load on the ranks", [score_table(result), _explanation(result), ranks, depth]),
         Section("Using the plan", launch_lines(result)),
         Section("What further copies would buy", [copies_table(result), _copies_curve(result)]),
         Section("The loads", [*summary(result), f"Read from {', '.join(inputs)}{more}.", by_layer]),
@@ -169,7 +166,7 @@ def _evidence(result: Placed) -> str:
     return f"That is measured on {held} steps, held out from planning. {refit}"
 
 
-def _legend(result: Placed) -> str:
+def _explanation(result: Placed) -> str:
     split = {
         "even": "An expert's tokens are shared evenly among its copies, as engines share them.",
         "exact": "The exact split shares each step's tokens among copies so that the ranks are most even.",
@@ -188,44 +185,24 @@ def _count(number: int, thing: str) -> str:
     return f"{number} {thing}{'s' * (number != 1)}"
 
 
-def _score_lines(
-    caption: str,
-    scores: Sequence[Score],
-    points: Callable[[Score], tuple[Sequence[int], Sequence[float]]],
-    *,
-    across: str,
-    up: str,
-) -> Picture:
-    def draw(axes: Axes) -> None:
-        for score in scores:
-            axes.plot(
-                *points(score), ".-", markersize=3, color=_COLOURS[score.placement], label=score.placement
-            )
-        _finish(axes, across, up)
-
-    return picture(caption, draw)
-
-
 def _copies_curve(result: Placed) -> Picture:
-    counts = [point.redundant for point in result.copies]
     curves = {
         _eplb_name(result): [point.eplb_excess for point in result.copies],
         OURS: [point.excess for point in result.copies],
     }
+    counts = [point.redundant for point in result.copies]
 
     def draw(axes: Axes) -> None:
-        for name, excesses in curves.items():
-            axes.plot(counts, excesses, ".-", color=_COLOURS[name], label=name)
+        _plot(axes, counts, curves, "copies in each layer", "excess")
         axes.axvline(result.layout.redundant, color="0.8", zorder=0)
-        axes.set_ylim(bottom=0)
-        _finish(axes, "copies in each layer", "excess")
-        axes.set_xticks(counts)
+        axes.set(xticks=counts, ylim=(0, None))
 
     return picture("Excess at each number of copies. The grey line is this plan's.", draw)
 
 
-def _finish(axes: Axes, across: str, up: str) -> None:
+def _plot(axes: Axes, x: Sequence[int], curves: dict[str, list[float]], across: str, up: str) -> None:
+    for name, curve in curves.items():
+        axes.plot(x, curve, ".-", markersize=4, color=_COLOURS[name], label=name)
     axes.set(xlabel=across, ylabel=up)
     axes.locator_params(axis="x", integer=True)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)

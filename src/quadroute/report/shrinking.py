@@ -127,7 +127,6 @@ def _error_picture(outcome: Outcome) -> Picture:
             axes.plot(indices, [layer.errors[stage] for layer in outcome.layers], ".-", label=TITLES[stage])
         axes.set(xlabel="layer", ylabel="relative squared error", ylim=(0, None))
         axes.locator_params(axis="x", integer=True)
-        axes.legend()
 
     return picture("Each layer's own error on the original's inputs, before the refit.", draw)
 

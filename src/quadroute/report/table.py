@@ -1,4 +1,4 @@
-"""A table of formatted cells, and its forms for the terminal and for Markdown."""
+"""A table of formatted cells, and how a command prints its result."""
 
 import math
 from collections.abc import Sequence
@@ -57,10 +57,3 @@ def print_table(table: Table) -> None:
     Console(width=1000).print(grid)
     if table.caption:
         print(printable(table.caption))
-
-
-def markdown_table(table: Table) -> str:
-    """The table in Markdown, followed by its caption."""
-    rule = ["---" if index < table.labels else "--:" for index in range(len(table.columns))]
-    lines = [f"| {' | '.join(row)} |" for row in [table.columns, rule, *table.rows]]
-    return "\n".join([*lines, "", table.caption]).rstrip()

@@ -24,7 +24,6 @@ _COLOUR_ORDER = (
     "hash-balanced",
 )
 _LABEL_CHARACTERS = 28
-_LEGEND_CHARACTERS = 70
 
 
 def style(router: str) -> dict[str, Any]:
@@ -35,19 +34,11 @@ def style(router: str) -> dict[str, Any]:
     return {"color": COLOURS[zlib.crc32(label.encode()) % len(COLOURS)], "label": label, "linestyle": "--"}
 
 
-def _legend(axes: Axes) -> None:
-    """Above the axes, in as many columns as the longest label leaves room for."""
-    labels = axes.get_legend_handles_labels()[1]
-    columns = max(1, _LEGEND_CHARACTERS // (max(map(len, labels), default=0) + 5))
-    axes.figure.legend(loc="outside upper center", ncols=columns, columnspacing=1, handlelength=1.4)
-
-
 def _curves(axes: Axes, entries: Sequence[Entry], values: Sequence[np.ndarray], label: str) -> None:
     for entry, curve in zip(entries, values, strict=True):
         axes.plot(entry.curve("step"), curve, **style(entry.router))
     axes.set(xlabel="step", ylabel=label)
     axes.locator_params(axis="x", integer=True)
-    _legend(axes)
 
 
 def loss_curves(entries: Sequence[Entry]) -> Picture:
@@ -74,12 +65,8 @@ def balance_curves(entries: Sequence[Entry]) -> Picture:
 def quality_against_balance(entries: Sequence[Entry], dense: Sequence[Entry]) -> Picture:
     def draw(axes: Axes) -> None:
         for entry in dense:
-            axes.axhline(
-                entry.mean("valid_perplexity"),
-                color="black",
-                linestyle=":",
-                label=style(entry.router)["label"],
-            )
+            label = style(entry.router)["label"]
+            axes.axhline(entry.mean("valid_perplexity"), color="black", linestyle=":", label=label)
         for entry in entries:
             quality, look = entry.estimate("valid_perplexity"), style(entry.router)
             marker = "s" if look.pop("linestyle", None) else "o"
@@ -87,7 +74,6 @@ def quality_against_balance(entries: Sequence[Entry], dense: Sequence[Entry]) ->
         axes.set(xlabel="load CV of a training batch", ylabel="valid perplexity")
         axes.margins(0.12)
         axes.set_xlim(left=0)
-        _legend(axes)
 
     return picture("Quality against balance: the lower left corner is best.", draw)
 

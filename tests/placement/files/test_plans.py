@@ -100,7 +100,7 @@ def test_a_plan_that_the_engine_could_not_use_is_not_written(write, tmp_path, en
     [
         ({"logical_count": [[1, 2]]}, "is not a plan"),
         ({"quadroute_plan": 2}, "version 2"),
-        ({"quadroute_plan": 1}, "lacks 'experts'"),
+        ({"quadroute_plan": 1}, "lacks 'layers'"),
         ({"physical_to_logical_map": [[0, -1]]}, "holds -1"),
         ({"physical_to_logical_map": [0, 1]}, r"not \(layers, slots\)"),
         ({"physical_to_logical_map": [[0, 10**9]]}, "too few slots"),

@@ -38,10 +38,6 @@ def _open_numpy(path: Path) -> Any:
         return dict(content) if isinstance(content, Mapping) else content
 
 
-def _open_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
 def _open_json_lines(path: Path) -> list[Any]:
     rows = []
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
@@ -50,10 +46,6 @@ def _open_json_lines(path: Path) -> list[Any]:
         except ValueError as error:
             raise InputError(f"{path}, line {number}: not JSON ({error})") from error
     return rows
-
-
-def _open_yaml(path: Path) -> Any:
-    return yaml.safe_load(path.read_bytes())
 
 
 def _open_torch(path: Path) -> Any:
@@ -81,11 +73,10 @@ def _open_torch(path: Path) -> Any:
 OPENERS: dict[str, Callable[[Path], Any]] = {
     ".npy": _open_numpy,
     ".npz": _open_numpy,
-    ".json": _open_json,
+    ".json": lambda path: json.loads(path.read_bytes()),
     ".jsonl": _open_json_lines,
     ".pt": _open_torch,
     ".pth": _open_torch,
     ".safetensors": safetensors.numpy.load_file,
-    ".yaml": _open_yaml,
-    ".yml": _open_yaml,
+    **dict.fromkeys((".yaml", ".yml"), lambda path: yaml.safe_load(path.read_bytes())),
 }

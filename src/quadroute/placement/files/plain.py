@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, whole_numbers
+from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.json"
@@ -30,23 +30,14 @@ def encode(plan: StoredPlan) -> bytes:
 def decode(name: str, content: Mapping[str, Any]) -> StoredPlan:
     if content[PLAN_KEY] != _VERSION:
         raise InputError(f"{name} is a plan of version {content[PLAN_KEY]}; this quadroute reads {_VERSION}")
-    experts = whole_numbers(name, content["experts"])
-    if experts.ndim != 3:
-        raise InputError(f"{name}: experts has shape {experts.shape}, not (layers, ranks, slots)")
-    return StoredPlan(
-        experts.reshape(len(experts), -1),
-        ranks=experts.shape[1],
-        layers=content["layers"],
-        depth=content["model_layers"],
-        rule=content["split"],
-    )
+    layers, depth = content["layers"], content["model_layers"]
+    return StoredPlan.of_ranks(name, content["experts"], layers=layers, depth=depth, rule=content["split"])
 
 
 def launch(plan: StoredPlan, path: Path) -> Launch:
     if plan.rule == "exact":
-        return Launch(
-            "", ["The exact split is for `Placement.split` and `split_experts`; engines split evenly."]
-        )
+        note = "The exact split is for `Placement.split` and `split_experts`; engines split evenly."
+        return Launch("", [note])
     return Launch("", ["No engine reads this format; add --engine for a plan that yours can load."])
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from quadroute.placement.files import plain, sglang, tensorrt_llm, vllm, vllm_ascend
 from quadroute.placement.files.containers import open_file
-from quadroute.placement.files.stored import Launch, StoredPlan, layer_numbers, whole_numbers
+from quadroute.placement.files.stored import Launch, StoredPlan, layer_numbers
 from quadroute.runtime.errors import InputError, check_choice, check_count
 from quadroute.runtime.output import atomic_file
 
@@ -46,7 +46,7 @@ def check_engine(engine: str, rule: str) -> None:
 
 def write_plan(
     path: str | PathLike[str],
-    experts: ArrayLike,
+    experts: NDArray[np.int64],
     *,
     engine: str = "quadroute",
     rule: str = "even",
@@ -58,17 +58,8 @@ def write_plan(
     `layers` is the model's number for each row, by default 0, 1, ..., and `depth` counts all of its layers.
     """
     check_engine(engine, rule)
-    ids = whole_numbers("the plan", experts)
-    if ids.ndim != 3:
-        raise InputError(f"the plan has shape {ids.shape}, not (layers, ranks, slots)")
-    plan = StoredPlan(
-        ids.reshape(len(ids), -1),
-        ranks=ids.shape[1],
-        layers=list(range(len(ids)) if layers is None else layers),
-        depth=depth,
-        rule=rule,
-    )
-    plan = _checked(plan)
+    numbered = list(range(len(experts)) if layers is None else layers)
+    plan = _checked(StoredPlan.of_ranks("the plan", experts, layers=numbered, depth=depth, rule=rule))
     content = ENGINES[engine].encode(plan)
     with atomic_file(Path(path)) as partial:
         partial.write_bytes(content)

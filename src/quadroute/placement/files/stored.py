@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from quadroute.placement.inputs import to_numpy
 from quadroute.runtime.errors import InputError
 
 # What one row of a recording counts: a forward pass, a whole run, or a piece of one sequence.
@@ -41,6 +42,14 @@ class StoredPlan:
     rule: str = "even"
     engine: str = "quadroute"
     name: str = "the plan"
+
+    @classmethod
+    def of_ranks(cls, name: str, experts: Any, **others: Any) -> "StoredPlan":
+        """The inverse of `by_rank`."""
+        ids = whole_numbers(name, experts)
+        if ids.ndim != 3:
+            raise InputError(f"{name} has experts of shape {ids.shape}, not (layers, ranks, slots)")
+        return cls(ids.reshape(len(ids), -1), ranks=ids.shape[1], **others)
 
     @property
     def num_experts(self) -> int:
@@ -79,7 +88,7 @@ class Launch:
 
 def make_source(name: str, value: Any, layers: Any = None) -> Source:
     """Check loads of (steps, layers, experts), or summed ones. With no `layers`, every layer has a row."""
-    loads = numbers(name, value)
+    loads = to_numpy(name, value)
     if not 1 <= loads.ndim <= 3 or not loads.size:
         raise InputError(
             f"{name} has shape {loads.shape}; loads are (steps, layers, experts) or (layers, experts)"
@@ -99,21 +108,9 @@ def make_source(name: str, value: Any, layers: Any = None) -> Source:
     return Source(name, loads[:, order], kind, sorted(numbered), depth=rows if layers is None else None)
 
 
-def numbers(name: str, value: Any) -> NDArray[Any]:
-    """An array of integers or floats, from an array or from nested lists."""
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise InputError(f"{name} has rows of different lengths") from None
-    if array.dtype.kind not in "iuf":
-        stray = next((item for item in array.flat if not isinstance(item, int | float)), array.dtype)
-        raise InputError(f"{name} must hold only numbers, but holds {str(stray)[:40]!r}")
-    return array
-
-
 def whole_numbers(name: str, value: Any) -> NDArray[np.int64]:
     """An array of ids: whole numbers from 0."""
-    array = numbers(name, value)
+    array = to_numpy(name, value)
     wrong = ~((array >= 0) & (array < 2**31) & (array == np.floor(array)))
     if wrong.any():
         raise InputError(f"{name} must hold whole numbers from 0, but holds {array[wrong][0]}")

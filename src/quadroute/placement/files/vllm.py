@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, numbers, whole_numbers
+from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, whole_numbers
+from quadroute.placement.inputs import to_numpy
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.npz"
@@ -63,7 +64,7 @@ def read_counts(name: str, content: Mapping[str, Any]) -> list[Source]:
 
 def find_routes(name: str, content: Any) -> list[NDArray[Any]]:
     """Each request's expert ids, (tokens, layers, k), from saved responses."""
-    routes = [numbers(name, _decoded(name, value)) for value in _routed_experts(content)]
+    routes = [to_numpy(name, _decoded(name, value)) for value in _routed_experts(content)]
     routes = [ids for ids in routes if ids.size]
     for ids in routes:
         if not _holds_ids(ids):
