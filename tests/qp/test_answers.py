@@ -60,6 +60,12 @@ def test_hostile_problems_are_all_solved(path):
         assert fault(case, case.solve(method=path).x) is None, seed
 
 
+@pytest.mark.parametrize("seed", [3199, 5947, 7357])
+def test_columns_far_shorter_than_the_rounding_of_y_are_still_solved(seed):
+    case = hostile(seed)
+    assert fault(case, case.solve().x) is None
+
+
 def test_cg_solves_its_faces_exactly_after_zigzagging():
     case = hostile(8453)
     assert fault(case, case.solve(method="cg").x) is None

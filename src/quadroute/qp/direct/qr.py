@@ -42,11 +42,20 @@ def solve_by_qr(problem: Problem) -> Outcome[np.ndarray]:
         basis = choose_basis(quadratic, x)
     else:
         x, basis, exchanges, is_done = _by_elimination(quadratic, Z, y)
-    gradient = quadratic.gradient(x)
-    outcome = certificate.conclude(quadratic, x, gradient, basis.finest_multipliers(quadratic, gradient))
+    outcome, start = _conclude(quadratic, basis, x), quadratic.start
+    if outcome.status > DOUBTFUL:
+        # Rounding y can hide a very short column from QR, but not from Z'Z. The start may be as close a fit.
+        ours, earlier = (np.linalg.norm(Z @ as_array(point)[0] - y) for point in (x, start))
+        if earlier <= ours + problem.rounding * np.linalg.norm(y):
+            outcome = _conclude(quadratic, choose_basis(quadratic, start), start)
     outcome.status[0] = OPTIMAL if is_done and outcome.status <= DOUBTFUL else STALLED
     outcome.pivots[0], outcome.matvecs[0] = exchanges, 1
     return outcome
+
+
+def _conclude(problem: Quadratic, basis: Basis, x: Tensor) -> Outcome[np.ndarray]:
+    gradient = problem.gradient(x)
+    return certificate.conclude(problem, x, gradient, basis.finest_multipliers(problem, gradient))
 
 
 def _on_simplex(Z: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -105,5 +114,8 @@ def _move(problem: Quadratic, basis: Basis, x: Tensor, target: Tensor) -> tuple[
         return target, basis if is_sound else better, bool(is_sound)
     length, row = torch.where(there < 0, here / (here - there), torch.inf).min(0)
     pushes = (basis.rows[row] * (target - x)[0]).index_fill_(0, basis.basics, -torch.inf)
+    if not pushes.max() > 0:
+        # Only rounding took it below zero.
+        return target.clamp(min=0), basis, True
     x = x.lerp(target, length).clamp_(min=0).index_fill_(1, basis.basics[row], 0.0)
     return x, basis.exchange(int(row), int(pushes.argmax())), False
