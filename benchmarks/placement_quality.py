@@ -22,8 +22,7 @@ import numpy as np
 import quadroute as qr
 from benchmarks.placement_peers import Peers
 from quadroute.placement.search.layouts import chain, count_copies, pack
-from quadroute.placement.search.rounds import DEVIATIONS, Search
-from quadroute.placement.search.traffic import Traffic
+from quadroute.placement.search.rounds import Search
 
 GRANITE_LAYERS = [layer for layer in range(24) if layer % 4]
 DEEPSEEK_LAYERS = slice(1, None, 3)
@@ -130,11 +129,14 @@ def what_the_squares_give(options):
         for ranks in SIZES[name]:
             plans = []
             for steps in seen.transpose(1, 0, 2):
-                traffic, search = Traffic.fit(steps, ranks=ranks), Search(steps, ranks=ranks, exact=True)
-                copies = count_copies(traffic.mean + DEVIATIONS * traffic.deviation, ranks, ranks)
+                search = Search(steps, ranks=ranks, exact=True)
+                copies = count_copies(search.weight, ranks, ranks)
                 starts = [lambda *_: None, lambda *sizes: shuffled(*sizes, rng), chain]
                 plans.append(
-                    [chain(traffic.mean, copies, ranks), *(search.afresh(ranks, start=s) for s in starts)]
+                    [
+                        chain(search.traffic.mean, copies, ranks),
+                        *(search.afresh(ranks, start=s) for s in starts),
+                    ]
                 )
             plans = np.array(plans).transpose(1, 0, 2, 3)
             rows[name, ranks, plans.shape[-1]] = [excess(plan, unseen, "exact") for plan in plans]

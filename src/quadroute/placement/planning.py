@@ -37,12 +37,14 @@ def plan_placement(
     layouts = np.empty((layers, ranks, (num_experts + redundant) // ranks), np.int64)
     limits = _move_limits(previous, max_moved, layouts.shape, num_experts)
 
+    exact = split == "exact" and redundant > 0  # With no copies, the splits are the same.
+
     def plan_layers(start: int, stop: int) -> None:
         for layer in range(start, stop):
             used = steps[:, layer].any(1)
             seen = steps[used, layer] if used.any() else np.ones((1, num_experts))
             planner = LayerPlanner(
-                seen, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes, exact=split == "exact"
+                seen, ranks=ranks, redundant=redundant, groups=groups, nodes=nodes, exact=exact
             )
             limit = limits[layer]
             layouts[layer] = planner.afresh() if limit is None else planner.within(limit)

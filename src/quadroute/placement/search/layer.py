@@ -100,8 +100,8 @@ class LayerPlanner:
         apart = np.concatenate([experts[without_repeats(part, -load[experts])] for experts, part in parts])
         yield apart
         yield self._improve(apart, _LEAST_DOUBT)
-        for jitter in (0.15, 0.5, 3.0):
-            yield self._fill((experts for experts, _ in parts), doubt=_LEAST_DOUBT, jitter=jitter)
+        for daring in (1, 3, 20):
+            yield self._fill((experts for experts, _ in parts), doubt=_LEAST_DOUBT, daring=daring)
 
     def _improve(self, layout: np.ndarray, doubt: float) -> np.ndarray:
         parts = self._by_node(layout)

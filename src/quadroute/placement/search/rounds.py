@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,12 +12,40 @@ from quadroute.placement.search.swaps import Swaps, tries_for
 from quadroute.placement.search.traffic import Traffic
 from quadroute.placement.splitting import mean_excess
 
-_TRIES_PER_LAYER = 1_200_000
-_MOST_ROUNDS = 32
-# Copies go by an expert's mean plus this many deviations.
-DEVIATIONS = 2.0
-_JUDGED_STEPS = 256
-_JUDGED_EXACT_STEPS = 32
+
+@dataclass(frozen=True, kw_only=True)
+class _Tuning:
+    drift: float  # This and its power are as in `Traffic.fit`.
+    drift_power: float
+    deviations: float  # Copies go by a weight: an expert's mean plus this many deviations.
+    jitter: float  # Later rounds scale the weights at random, by about this much.
+    tries: int  # For a layer, over all its rounds.
+    most_rounds: int
+    seen_steps: int  # The rounds are judged on this many seen steps, and this many rougher ones.
+    rough_steps: int
+
+
+_EVEN = _Tuning(
+    drift=0.08,
+    drift_power=0.75,
+    deviations=2,
+    jitter=0.15,
+    tries=1_200_000,
+    most_rounds=32,
+    seen_steps=256,
+    rough_steps=0,
+)
+# The exact split mends the seen changes by itself, so its layouts are planned and judged on larger ones.
+_EXACT = _Tuning(
+    drift=0.2,
+    drift_power=0.5,
+    deviations=1,
+    jitter=0.05,
+    tries=600_000,
+    most_rounds=16,
+    seen_steps=32,
+    rough_steps=32,
+)
 
 Start = Callable[[np.ndarray, np.ndarray, int], np.ndarray | None]
 
@@ -28,68 +57,71 @@ class Search:
     steps: np.ndarray
     ranks: int
     exact: bool
-    nodes: int = 1  # They share the layer's time.
-    doubt: float = 1.0  # How much of the usual drift to allow for.
-    jitter: float = 0.15  # How far later rounds scale, at random, the weights that copies go by.
+    nodes: int = 1  # They share the layer's tries.
+    doubt: float = 1.0  # This scales the drift,
+    daring: float = 1.0  # and this the jitter.
+
+    @property
+    def _tuning(self) -> _Tuning:
+        return _EXACT if self.exact else _EVEN
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        drift = self.doubt * self._tuning.drift
+        return Traffic.fit(self.steps, ranks=self.ranks, drift=drift, drift_power=self._tuning.drift_power)
+
+    @property
+    def weight(self) -> np.ndarray:
+        return self.traffic.mean + self._tuning.deviations * self.traffic.deviation
 
     def afresh(self, redundant: int, *, start: Start = chain) -> np.ndarray:
-        """For the exact split, `start(weight, copies, ranks)` joins the ranks."""
+        """For the exact split, `start(mean, copies, ranks)` joins the ranks."""
 
-        def attempt(swaps: Swaps, weight: np.ndarray, last: bool) -> np.ndarray:
-            mean, copies = swaps.traffic.mean, count_copies(weight, redundant, self.ranks)
-            joins = self.exact and redundant > 0
+        def attempt(number: int, weight: np.ndarray) -> np.ndarray:
+            swaps, copies = Swaps(self.traffic, seed=number), count_copies(weight, redundant, self.ranks)
             # With too few copies to join all ranks, a layout for the even split may be the better start.
-            layout = (
-                start(mean, copies, self.ranks) if joins and not (last and redundant < self.ranks) else None
-            )
+            joins = self.exact and (number % 2 == 0 or redundant >= self.ranks - 1)
+            layout = start(self.traffic.mean, copies, self.ranks) if joins else None
             if layout is None:
-                layout = swaps.for_even_split(pack(mean, copies, self.ranks, apart=True))
-            return swaps.for_exact_split(layout) if joins else layout
+                layout = swaps.for_even_split(pack(self.traffic.mean, copies, self.ranks, apart=True))
+            return swaps.for_exact_split(layout) if self.exact else layout
 
         return self._best(attempt, slots=self.steps.shape[1] + redundant)
 
     def within(self, limit: MoveLimit) -> np.ndarray:
         """The limit must leave room to replace the previous layout's repeats."""
-        kept = without_repeats(limit.previous, self.steps.sum(0))
+        kept = without_repeats(limit.previous, self.weight)
         spare = limit.most - moved_slots(kept, limit.previous)
 
-        def attempt(swaps: Swaps, weight: np.ndarray, last: bool) -> np.ndarray:
+        def attempt(number: int, weight: np.ndarray) -> np.ndarray:
             # Rounds differ in the share of the limit that goes on copy counts.
-            layout = recount(kept, weight, most=spare * (swaps.seed % 4) // 6)
-            if not self.exact or last:
+            swaps = Swaps(self.traffic, limit, seed=number)
+            layout = recount(kept, weight, most=spare * (number % 4) // 6)
+            if not self.exact or number % 3 == 1:
                 layout = swaps.for_even_split(layout)
             return swaps.for_exact_split(layout) if self.exact else layout
 
-        return self._best(attempt, slots=kept.size, limit=limit, rival=kept)
+        return self._best(attempt, slots=kept.size, rival=kept)
 
     def improve(self, layout: np.ndarray) -> np.ndarray:
-        swaps = Swaps(Traffic.fit(self.steps, ranks=self.ranks, doubt=self.doubt))
+        swaps = Swaps(self.traffic)
         return swaps.for_exact_split(layout) if self.exact else swaps.for_even_split(layout)
 
     def _best(
-        self,
-        attempt: Callable[[Swaps, np.ndarray, bool], np.ndarray],
-        *,
-        slots: int,
-        limit: MoveLimit | None = None,
-        rival: np.ndarray | None = None,
+        self, attempt: Callable[[int, np.ndarray], np.ndarray], *, slots: int, rival: np.ndarray | None = None
     ) -> np.ndarray:
-        rng = np.random.default_rng(0)
-        traffic = Traffic.fit(self.steps, ranks=self.ranks, doubt=self.doubt)
-        judged = rng.permutation(self.steps)[: _JUDGED_EXACT_STEPS if self.exact else _JUDGED_STEPS]
-        if self.exact:
-            # Most layouts split the seen steps perfectly, so they are told apart on rougher ones.
-            judged = np.concatenate([judged, traffic.sample(_JUDGED_EXACT_STEPS, rng, spread=2.0)])
+        tuning, rng = self._tuning, np.random.default_rng(0)
+        seen = rng.permutation(self.steps)[: tuning.seen_steps]
+        judged = np.concatenate([seen, self.traffic.sample(tuning.rough_steps, rng, spread=2.0)])
+        rounds = np.clip(tuning.tries // (tries_for(slots) * self.nodes), 2, tuning.most_rounds)
 
         best, least = rival, np.inf if rival is None else mean_excess(rival, judged, exact=self.exact)
-        weight = traffic.mean + DEVIATIONS * traffic.deviation
-        rounds = np.clip(_TRIES_PER_LAYER // (tries_for(slots) * self.nodes), 2, _MOST_ROUNDS)
-        rounds = max(2, rounds // 2) if self.exact else rounds
+        weight = tried = self.weight
         for number in range(rounds):
-            tried = weight * np.exp(self.jitter * rng.standard_normal(len(weight))) if number else weight
-            layout = attempt(Swaps(traffic, limit, seed=number), tried, number == rounds - 1)
+            layout = attempt(number, tried)
             excess = mean_excess(layout, judged, exact=self.exact)
             if excess < least:
                 best, least, weight = layout, excess, tried
+            tried = weight * np.exp(self.daring * tuning.jitter * rng.standard_normal(len(weight)))
         assert best is not None
         return best

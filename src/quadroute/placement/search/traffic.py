@@ -5,11 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 FACTORS = 14
-# A plan that trusts the seen steps fully cancels their accidents. So each expert also varies by itself:
-# by a share of its seen variance, and by a drift that is 8% at an average load and grows as its 0.75th power.
+# A plan that trusts the seen steps fully cancels their accidents. So each expert also varies by itself, by
+# this share of its seen variance, and by a drift.
 _OWN_VARIANCE = 0.04
-_DRIFT = 0.08
-_DRIFT_POWER = 0.75
 
 
 @dataclass(frozen=True)
@@ -25,8 +23,8 @@ class Traffic:
     noise: np.ndarray
 
     @classmethod
-    def fit(cls, steps: np.ndarray, *, ranks: int, doubt: float = 1.0) -> "Traffic":
-        """Each row of `steps` counts equally. `doubt` scales what is added to their deviations."""
+    def fit(cls, steps: np.ndarray, *, ranks: int, drift: float, drift_power: float) -> "Traffic":
+        """Steps count equally. An expert drifts by `drift * load**drift_power`; the mean load is 1."""
         experts = steps.shape[1]
         totals = steps.sum(1, keepdims=True)
         relative = np.divide(steps * experts, totals, out=np.ones_like(steps), where=totals > 0)
@@ -37,8 +35,8 @@ class Traffic:
         components = directions.T * sizes
         factors = np.zeros((experts, FACTORS))
         factors[:, : len(sizes)] = components[:, :FACTORS]
-        added = _OWN_VARIANCE * np.square(deviations).sum(0) + (_DRIFT * (mean + 0.1) ** _DRIFT_POWER) ** 2
-        noise = np.square(components[:, FACTORS:]).sum(1) + doubt**2 * added
+        added = _OWN_VARIANCE * np.square(deviations).sum(0) + (drift * (mean + 0.1) ** drift_power) ** 2
+        noise = np.square(components[:, FACTORS:]).sum(1) + added
         unit = ranks / experts
         return cls(mean * unit, factors * unit, noise * unit**2)
 
