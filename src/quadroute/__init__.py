@@ -1,4 +1,4 @@
-"""Mixture-of-experts routing for PyTorch. The public names, in `__init__.pyi`, load on first use."""
+"""Even load and bounded memory for mixture-of-experts models. The names in `__init__.pyi` load lazily."""
 
 from lazy_loader import attach_stub
 
