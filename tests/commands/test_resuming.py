@@ -30,6 +30,10 @@ OWN_ROUTER = """
 import quadroute as qr
 
 SCALE = 1.0
+LIMITS = (-50, 50)
+
+def limited(x):
+    return x.clamp(*LIMITS)
 
 class Mine(qr.TopKRouter):
     calls = 0
@@ -39,7 +43,11 @@ class Mine(qr.TopKRouter):
 
     def logits(self, x):
         self.calls += 1
-        return SCALE * super().logits(x)
+        return SCALE * self.squashed(super().logits(x))
+
+    @staticmethod
+    def squashed(x):
+        return limited(x / 7)
 """
 
 
@@ -149,7 +157,11 @@ def test_a_router_with_other_options_is_refused():
     assert [run.router for run in compare(8.0, added="hash").runs] == ["mine", "dense", "added"]
 
 
-@pytest.mark.parametrize("edit", [("1.0", "0.25"), ("SCALE * ", "SCALE + 2 * ")], ids=["constant", "method"])
+@pytest.mark.parametrize(
+    "edit",
+    [("1.0", "0.25"), ("SCALE * ", "SCALE + 2 * "), ("x / 7", "x / 2"), ("-50", "0")],
+    ids=["constant", "method", "static method", "a helper's constant"],
+)
 def test_a_router_whose_code_was_edited_is_refused(edit):
     Path("mine.py").write_text(OWN_ROUTER)
     train(router="mine.py:Mine")

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quadroute.commands.reports import publish
+from quadroute.placement.eplb import plan_eplb
 from quadroute.placement.files import ENGINES, Recording, check_engine, read_loads, read_plan, write_plan
 from quadroute.placement.files.stored import StoredPlan, make_source
 from quadroute.placement.trial.result import Placed
@@ -158,7 +159,7 @@ def _place(
             copies=copies,
             copies_layers=[recording.layers[row] for row in sampled_layers(len(recording.layers))],
             saved_excess=excess(plan.rank_loads(steps.whole)),
-            saved_eplb_excess=excess(layout.eplb(steps.whole).rank_loads(steps.whole)),
+            saved_eplb_excess=excess(plan_eplb(steps.whole, **layout.sizes).rank_loads(steps.whole)),
             moved=None if previous is None else moved_share(previous, plan.experts),
             plan=plan,
         )

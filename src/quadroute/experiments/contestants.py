@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.util import module_from_spec, spec_from_file_location
@@ -82,18 +82,15 @@ def find_contestants(specs: RouterSpecs) -> list[Contestant]:
 def describe_router(router: Router) -> dict[str, Any]:
     """What a resumed job must find unchanged: the options, and a digest of any code of the user's own."""
     kinds = dict.fromkeys(kind for part in router.modules() for kind in type(part).__mro__)
-    own = [kind for kind in kinds if _is_users(kind)]
+    own = list(filter(_is_users, kinds))
     # Of the special names only methods count: the others hold such things as line numbers.
     members = [
-        getattr(member, "fget", member)
+        (name, member)
         for kind in own
         for name, member in vars(kind).items()
         if callable(member) or not name.startswith("__")
     ]
-    code = list(map(_code, members))
-    for function in filter(inspect.isfunction, members):
-        used = inspect.getclosurevars(function)
-        code += sorted(map(_code, [*used.globals.values(), *used.nonlocals.values()]))
+    code = sorted(_code(members, modules={kind.__module__ for kind in own}, seen=set()))
     return {**router_options(router), "code": hashlib.sha256(ascii(code).encode()).hexdigest()[:12]}
 
 
@@ -101,12 +98,21 @@ def _is_users(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] not in _LIBRARIES
 
 
-def _code(member: Any) -> str:
-    """A function's source, if Python still has it, or a constant."""
-    with suppress(OSError):
-        if inspect.isfunction(member) and _is_users(member):
-            return inspect.getsource(member)
-    return repr(member) if isinstance(member, str | int | float) else ""
+def _code(members: Iterable[tuple[str, Any]], modules: set[str], seen: set[Callable]) -> Iterator[str]:
+    """Constants and functions' source, if Python still has it, and what the functions of `modules` use."""
+    for name, member in members:
+        # Static methods and properties hold their function.
+        function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        parts = member if isinstance(member, tuple) else (member,)
+        if all(isinstance(part, str | int | float) for part in parts):
+            yield f"{name} = {member!r}"
+        elif inspect.isfunction(function) and _is_users(function) and function not in seen:
+            seen.add(function)
+            with suppress(OSError):
+                yield inspect.getsource(function)
+            if function.__module__ in modules:
+                used = inspect.getclosurevars(function)
+                yield from _code([*used.globals.items(), *used.nonlocals.items()], modules, seen)
 
 
 def _label(spec: RouterSpec) -> str:

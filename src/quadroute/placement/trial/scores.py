@@ -40,9 +40,13 @@ class Layout:
     max_moved: float | None
     sglang_nodes: int = 1
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"ranks": self.ranks, "redundant": self.redundant, "groups": self.groups, "nodes": self.nodes}
+
     def check(self, experts: int) -> None:
         check_choice("split", self.split, SPLITS)
-        check_sizes(experts, ranks=self.ranks, redundant=self.redundant, groups=self.groups, nodes=self.nodes)
+        check_sizes(experts, **self.sizes)
         if self.ranks % self.sglang_nodes:
             working = ", ".join(str(count) for count in range(1, self.ranks + 1) if self.ranks % count == 0)
             raise InputError(
@@ -50,25 +54,12 @@ class Layout:
             )
 
     def plan(self, loads: Loads, previous: NDArray[np.int64] | None = None) -> Placement:
-        plan = plan_placement(
-            loads,
-            ranks=self.ranks,
-            redundant=self.redundant,
-            split=self.split,
-            groups=self.groups,
-            nodes=self.nodes,
-            previous=previous,
-            max_moved=None if previous is None else self.max_moved,
-        )
+        max_moved = None if previous is None else self.max_moved
+        plan = plan_placement(loads, **self.sizes, split=self.split, previous=previous, max_moved=max_moved)
         # After a previous plan, another order of the ranks would move every weight.
         if self.sglang_nodes > 1 and previous is None:
             return Placement(renumber_ranks(plan.experts, loads, self.sglang_nodes))
         return plan
-
-    def eplb(self, loads: Loads) -> Placement:
-        return plan_eplb(
-            loads, ranks=self.ranks, redundant=self.redundant, groups=self.groups, nodes=self.nodes
-        )
 
 
 @dataclass(frozen=True)
@@ -103,7 +94,7 @@ def score_placements(
     rivals = {IN_ORDER: _in_order(len(plan.experts), plan.num_experts, layout)}
     if previous is not None:
         rivals[PREVIOUS] = Placement(previous, plan.rule)
-    rivals[EPLB] = layout.eplb(fitted)
+    rivals[EPLB] = plan_eplb(fitted, **layout.sizes)
     if layout.split == "exact" and layout.redundant:
         rivals[EPLB_EXACT] = Placement(rivals[EPLB].experts, "exact")
 
@@ -140,7 +131,7 @@ def score_copies(layout: Layout, fitted: Loads, judged: Loads) -> list[CopyCount
     for count in sorted({fewest, *(slots + further for further in _FURTHER_SLOTS)}):
         if fewest <= count <= most:
             other = replace(layout, redundant=count * layout.ranks - experts, sglang_nodes=1)
-            ours, eplb = other.plan(fitted), Placement(other.eplb(fitted).experts, layout.split)
+            ours, eplb = other.plan(fitted), Placement(plan_eplb(fitted, **other.sizes).experts, layout.split)
             excesses = (excess(plan.rank_loads(judged)) for plan in (ours, eplb))
             points.append(CopyCount(other.redundant, count, *excesses))
     return points
