@@ -1,7 +1,7 @@
 """`quadroute compare`."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
@@ -19,13 +19,13 @@ class Command(TrainingOptions):
     seeds: Annotated[int, Option(help="Runs for each router and learning rate.")] = 1
 
     def run(self) -> None:
-        rates = _rates(self.lr)
+        options: dict[str, Any] = vars(self) | {"lr": _rates(self.lr)}
         with quick_imports():
             from quadroute.commands.compare import compare
             from quadroute.experiments.run import check_converged
             from quadroute.report.comparison import print_comparison
 
-        comparison = compare(**vars(self) | {"lr": rates})
+        comparison = compare(**options)
         print_comparison(comparison.runs, comparison.folder)
         check_converged(comparison.runs)
 
