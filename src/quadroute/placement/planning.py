@@ -7,7 +7,7 @@ import numpy as np
 from quadroute.placement.inputs import check_sizes, checked_steps
 from quadroute.placement.placement import SPLITS, Placement
 from quadroute.placement.search.layer import LayerPlanner
-from quadroute.placement.search.moves import MoveLimit
+from quadroute.placement.search.replanning import MoveLimit
 from quadroute.runtime.errors import InputError, check_choice, check_range
 from quadroute.runtime.threads import parallel_for
 

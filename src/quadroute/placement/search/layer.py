@@ -7,7 +7,7 @@ from math import ceil
 import numpy as np
 
 from quadroute.placement.search.layouts import eplb_layout
-from quadroute.placement.search.moves import (
+from quadroute.placement.search.replanning import (
     MoveLimit,
     count_repeats,
     keep_slots,

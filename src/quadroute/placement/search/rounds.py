@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from quadroute.placement.search.layouts import chain, count_copies, pack
-from quadroute.placement.search.moves import MoveLimit, moved_slots, recount, without_repeats
+from quadroute.placement.search.replanning import MoveLimit, moved_slots, recount, without_repeats
 from quadroute.placement.search.swaps import Swaps, tries_for
 from quadroute.placement.search.traffic import Traffic
 from quadroute.placement.splitting import mean_excess

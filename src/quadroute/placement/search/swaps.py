@@ -6,7 +6,7 @@ import numpy as np
 
 from quadroute.placement.search.annealing import Items, Positions, anneal
 from quadroute.placement.search.layouts import holdings
-from quadroute.placement.search.moves import MoveLimit
+from quadroute.placement.search.replanning import MoveLimit
 from quadroute.placement.search.traffic import Traffic
 
 # A swap of whole experts touches many pools, and matters less, since the split mends what is left.

@@ -11,7 +11,7 @@ from quadroute.placement import Placement, check_sizes, plan_placement
 from quadroute.placement.eplb import plan_eplb
 from quadroute.placement.inputs import MAX_SLOTS
 from quadroute.placement.placement import SPLITS
-from quadroute.placement.search.moves import moved_slots
+from quadroute.placement.search.replanning import moved_slots
 from quadroute.placement.trial.nearest_copy import nearest_rank_loads, renumber_ranks
 from quadroute.placement.trial.steps import Loads
 from quadroute.runtime.errors import InputError, check_choice
