@@ -58,7 +58,7 @@ def main():
     compare(
         "widened products", case, case.training_step(case.latin()), lambda: never(products, "is_emulated")
     )
-    for sizes in [(8, 2, 1, 192, 256), (64, 8, 1, 1024, 512)]:
+    for sizes in [(8, 2, 1, 192, 256), (64, 8, 1, 1024, 512), (64, 8, 32, 1024, 512)]:
         for dtype in (torch.float32, torch.bfloat16):
             case = Case(*sizes, dtype)
             compare("decoding kernel", case, decoding(case), lambda: never(Experts, "_decodes"))

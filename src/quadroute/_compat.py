@@ -36,6 +36,19 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_readable(tensor: "torch.Tensor") -> bool:
+    """Whether code may branch on its values: it has some, and no tracer or `vmap` would fix the branch."""
+    import torch
+
+    return not (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or type(tensor) is not torch.Tensor
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    )
+
+
 def reshape_as_own(tensor: "torch.Tensor", shape: "torch.Size") -> "torch.Tensor":
     """`tensor.view(shape)`, which autograd does not treat as a view. Nothing else may use `tensor`."""
     import torch

@@ -71,9 +71,11 @@ def test_an_experts_rows_are_adjacent_and_in_token_order(device, capacity, slots
 
 
 @pytest.mark.parametrize("activation", ["swiglu", "gelu"])
-def test_decoding_matches_its_definition(activation):
-    layer = Experts(5, 12, 9, activation=activation).requires_grad_(False)
-    args = torch.randn(6, 12), picks(6, 3, 5), torch.rand(6, 3), layer.up, layer.down
+@pytest.mark.parametrize(("tokens", "hidden"), [(6, 9), (2, 300)])
+def test_decoding_matches_its_definition(monkeypatch, activation, tokens, hidden):
+    monkeypatch.setattr(decoding, "thread_count", lambda: 12)  # Wide experts are then split among threads.
+    layer = Experts(5, 12, hidden, activation=activation).requires_grad_(False)
+    args = torch.randn(tokens, 12), picks(tokens, 3, 5), torch.rand(tokens, 3), layer.up, layer.down
     torch.testing.assert_close(decoding.decode(*args), FORMS[decoding.decode].definition(*args))
 
 

@@ -1,5 +1,6 @@
 import copy
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
@@ -166,6 +167,32 @@ def test_a_replay_leaves_nothing_on_padding(shared):
     assert all(parameter.grad.isfinite().all() for parameter in moe.parameters())
 
 
+def test_a_replay_whose_picks_were_edited_is_counted_again():
+    moe, (x, ids) = layer("top-k"), batch()
+    recorded = moe.router(x, ids)
+    edited = replace(recorded, experts=torch.tensor([4, 1]).expand_as(recorded.experts))
+    y, routing = moe(x, routing=edited)
+    torch.testing.assert_close(y, every_expert_on_every_token(moe, x, edited))
+    assert routing.load.tolist() == [0, 63, 0, 0, 63, 0]
+    with pytest.raises(ValueError, match="does not have"):
+        moe(x, routing=replace(edited, experts=edited.experts + 2))
+
+
+@pytest.mark.parametrize(
+    ("load", "capacity", "share"),
+    [
+        ([100, 90, 80, 90], None, 0.1),
+        ([100, 90, 80, 90], 120, 0.1),
+        ([900, 90, 80, 90], None, 0),
+        ([2, 0, 0, 0], 2, 0),
+    ],
+)
+def test_a_cpu_pads_to_the_fullest_expert_unless_loads_are_far_apart(load, capacity, share):
+    moe = qr.MoE(qr.TopKRouter(256, 4), 256)
+    routing = replace(moe.router(torch.randn(1, 256)), load=torch.tensor(load), capacity=capacity)
+    assert moe.padding_share(routing) == pytest.approx(share)
+
+
 def test_padding_share_counts_empty_rows():
     x, ids = batch(rows=4, length=30)
     fixed, packed = layer(dispatch="fixed"), layer(dispatch="packed")
@@ -228,11 +255,12 @@ def training_step(moe, x, ids, mask):
 
 
 @pytest.mark.triton
-def test_a_latin_step_reads_no_value_outside_its_operators():
+@pytest.mark.parametrize("dispatch", ["auto", "fixed"])
+def test_a_latin_step_reads_no_value_outside_its_operators(dispatch):
     # Fake tensors have no values, so any step that reads one, or whose shape depends on one, fails.
     # Operators are not entered, and on a GPU the seats' does wait unless Triton is on.
     with FakeTensorMode():
-        moe, (x, ids) = layer(dispatch="fixed"), batch()
+        moe, (x, ids) = layer(dispatch=dispatch), batch()
         assert training_step(moe, x, ids, ids > 3).shape == x.shape
         with pytest.raises(DataDependentOutputException):
             moe.experts.up.grad.sum().item()

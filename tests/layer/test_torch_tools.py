@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import quadroute as qr
@@ -68,6 +69,19 @@ def test_an_export_takes_any_batch_and_length(name):
         exported = torch.export.export(model, batch(4, 9), dynamic_shapes=(free, free)).module()
         for inputs in (batch(2, 3), batch(7, 300)):
             torch.testing.assert_close(exported(*inputs), model(*inputs))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@torch.no_grad()
+def test_one_batchs_loads_are_not_fixed_in_a_trace_or_a_vmap():
+    moe, x = layer("top-k").eval(), torch.randn(2, 80, 16)
+    x[1] = x[1, 0].clone()
+
+    def run(x):
+        return moe(x)[0]
+
+    torch.testing.assert_close(make_fx(run)(x[0])(x[1]), run(x[1]))
+    torch.testing.assert_close(torch.vmap(run)(x), run(x))
 
 
 @pytest.mark.parametrize("dispatch", ["packed", "fixed"])

@@ -29,8 +29,9 @@ def _on_cpu(x: Tensor, experts: Tensor, weights: Tensor, up: Tensor, down: Tenso
     picks, (_, units, dim) = experts.numel(), down.shape
     parts = max(1, min(-(-thread_count() // picks), units // _LEAST_UNITS))
     sums = x.new_zeros(len(x), experts.shape[1] * parts, dim, dtype=torch.float32)
+    order = _array(experts).argsort(axis=None)  # Picks that share an expert then find it in the cache.
     arrays = map(_array, (x.float(), experts, weights, up, down, sums))
-    parallel_for(_decode, picks * parts, *arrays, grain=_GRAIN * parts // (units * dim) + 1)
+    parallel_for(_decode, picks * parts, order, *arrays, grain=_GRAIN * parts // (units * dim) + 1)
     return sums.sum(1)
 
 
@@ -56,6 +57,7 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _decode(
     start: int,
     stop: int,
+    order: np.ndarray,
     x: np.ndarray,
     experts: np.ndarray,
     weights: np.ndarray,
@@ -63,10 +65,10 @@ def _decode(
     down: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    units, tasks = down.shape[1], sums.shape[1]
-    parts, gated = tasks // experts.shape[1], up.shape[2] > units
+    units, top_k = down.shape[1], experts.shape[1]
+    parts, gated = sums.shape[1] // top_k, up.shape[2] > units
     for task in range(start, stop):
-        token, pick, part = task // tasks, task % tasks // parts, task % parts
+        (token, pick), part = divmod(order[task // parts], top_k), task % parts
         expert, first, last = experts[token, pick], part * units // parts, (part + 1) * units // parts
         if expert < -1 or expert >= len(up):
             raise ValueError(UNKNOWN_EXPERT)
@@ -81,7 +83,7 @@ def _decode(
         for unit in range(first, last):
             active = _silu(hidden[unit]) * hidden[units + unit] if gated else _gelu(hidden[unit])
             hidden[unit] = active * weights[token, pick]
-        _add_rows(hidden[first:last], down[expert, first:last], 0, sums[token, task % tasks])
+        _add_rows(hidden[first:last], down[expert, first:last], 0, sums[token, pick * parts + part])
 
 
 @step(forceinline=True, fastmath=FAST_MATH, **NO_REFERENCE_COUNTS)

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from quadroute._compat import in_forward_mode
+from quadroute._compat import cpu_multiplies_bfloat16, in_forward_mode
 from quadroute.layer.decoding import decode
 from quadroute.layer.dispatch import Layout
 from quadroute.layer.products import multiply
@@ -13,8 +13,9 @@ from quadroute.layer.rows import activate, nonlinearity
 from quadroute.runtime.errors import check_choice, check_count
 
 Activation = Literal["swiglu", "gelu"]
-_DECODED_TOKENS = 16
-_DECODED_TYPES = (torch.float32, torch.bfloat16)
+_DECODED_TOKENS = 64
+# The most picks for each expert at which the kernel beats matrix products. Widening makes those dearer.
+_DECODED_PICKS = {torch.float32: 4, torch.bfloat16: 0.5 if cpu_multiplies_bfloat16() else 8}
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
@@ -99,9 +100,10 @@ class Experts(_Weights):
             raise NotImplementedError("experts have no forward-mode derivative; use reverse mode")
 
     def _decodes(self, x: Tensor, experts: Tensor) -> bool:
-        """Whether this is inference on a CPU, with so few tokens that they seldom share an expert."""
+        """Whether this is inference on a CPU, with only a few tokens for each expert."""
         if torch.is_grad_enabled() or not x.is_cpu or torch.compiler.is_compiling():
             return False
-        is_sparse = x.shape[0] <= 2 or 2 * experts.numel() <= self.num_experts
-        is_readable = all(m.dtype in _DECODED_TYPES and m.is_contiguous() for m in (self.up, self.down))
-        return is_readable and is_sparse and experts.numel() > 0 and x.shape[0] <= _DECODED_TOKENS
+        if not all(m.dtype in _DECODED_PICKS and m.is_contiguous() for m in (self.up, self.down)):
+            return False
+        is_sparse = x.shape[0] <= 2 or experts.numel() <= _DECODED_PICKS[self.up.dtype] * self.num_experts
+        return is_sparse and experts.numel() > 0 and x.shape[0] <= _DECODED_TOKENS

@@ -6,8 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from quadroute._compat import reshape_as_own
-from quadroute.layer.experts import Activation, Experts, FeedForward
+from quadroute._compat import is_readable, reshape_as_own
+from quadroute.layer.experts import Activation, Experts, FeedForward, product_dtype
+from quadroute.layer.products import is_emulated
 from quadroute.routers.base import Router
 from quadroute.routers.routing import Routing, count_load
 from quadroute.routers.tokens import Tokens
@@ -15,12 +16,17 @@ from quadroute.runtime.errors import check_choice, check_count
 
 # On a CPU, giving an expert a product of its own costs about as much as this many multiplications.
 _CALL_COST = 2**20
+# Threads that share each product lose one part in this many, against threads that take an expert each.
+_PACKED_LOSS = 10
+# Reading an expert's weights takes about as long as multiplying this many rows by them.
+_READ_COST = 16
 
 
 class MoE(nn.Module):
     """`router.num_experts` feed-forward experts of width `hidden`, and `shared_experts` that all tokens use.
 
     `dispatch="fixed"` pads every expert to the routing's capacity, if it has one, and "packed" never pads.
+    On a CPU, "auto" pads to the fullest expert's load where one batched product is then the quicker way.
     """
 
     def __init__(
@@ -85,19 +91,31 @@ class MoE(nn.Module):
                 f"the routing is of {tuple(routing.experts.shape[:-1])} tokens and {len(routing.load)} "
                 f"experts, but this call has {tuple(x.shape[:-1])} and {self.router.num_experts}"
             )
+        experts, weights, count = routing.experts, routing.weights, self.router.num_experts
         real = Tokens.of(x, self.router.dim, None, None, mask).mask
-        if real is None:
-            return routing
-        real = real.view(*x.shape[:-1], 1)
-        experts, weights = routing.experts.where(real, -1), routing.weights.where(real, 0)
-        return replace(routing, experts=experts, weights=weights, load=count_load(experts, len(routing.load)))
+        if real is not None:
+            real = real.view(*x.shape[:-1], 1)
+            experts, weights = experts.where(real, -1), weights.where(real, 0)
+        # The caller may have edited the picks. An unknown expert is refused later, by name.
+        load = count_load(experts.long().clamp(-1, count - 1), count)
+        return replace(routing, experts=experts, weights=weights, load=load)
 
     def _padded_rows(self, routing: Routing) -> int | None:
         """The rows that each expert is padded to, or None to pack them."""
-        if self.dispatch != "auto" or routing.capacity is None:
+        if self.dispatch != "auto":
             return routing.capacity if self.dispatch == "fixed" else None
-        down = self.experts.down
-        if down.is_cuda or torch.compiler.is_exporting():  # A choice by size would fix an export's sizes.
+        down, count = self.experts.down, self.router.num_experts
+        if not down.is_cpu or torch.compiler.is_exporting():  # A choice by size would fix an export's sizes.
             return routing.capacity
-        padding = routing.capacity - routing.experts.numel() // self.router.num_experts
-        return routing.capacity if padding * down.shape[1] * down.shape[2] <= _CALL_COST else None
+        if is_emulated(down, product_dtype(down)):  # Each expert is then multiplied by itself anyway.
+            return None
+        # A tracer cannot read the loads, so it pads to the capacity and takes all experts to be in use.
+        rows, picks, used = routing.capacity, routing.experts.numel(), count
+        if is_readable(routing.load):
+            loads = routing.load.tolist()
+            rows, picks, used = max(loads), sum(loads), count - loads.count(0)
+        if rows is None:
+            return None
+        call = _CALL_COST // (down.shape[1] * down.shape[2])
+        packed = picks + picks // _PACKED_LOSS + used * (_READ_COST + call)
+        return rows if count * (rows + _READ_COST) <= packed else None

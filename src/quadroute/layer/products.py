@@ -59,9 +59,9 @@ def _product(left: Tensor, right: Tensor, *, out: Tensor) -> Tensor:
     return out.copy_(torch.mm(left.float(), right.float(), out=wide))
 
 
-def is_emulated(rows: Tensor) -> bool:
-    """Whether this is a 16-bit type on a CPU that multiplies it many times faster as float32."""
-    return rows.is_cpu and rows.dtype in _EMULATED
+def is_emulated(rows: Tensor, dtype: torch.dtype | None = None) -> bool:
+    """Whether their type, or `dtype`, has 16 bits on a CPU that multiplies many times faster in float32."""
+    return rows.is_cpu and (dtype or rows.dtype) in _EMULATED
 
 
 def _can_group(rows: Tensor, experts: int, inner: int, outer: int) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, gelu, pad, silu
+from torch.nn.functional import embedding_bag, gelu, silu
 
 from quadroute._compat import assert_on_device
 from quadroute.runtime.operators import FORMS, define_operator
@@ -110,7 +110,7 @@ def _row_weights(weights: Tensor, slots: Tensor, like: Tensor) -> Tensor:
 
 def _take(rows: Tensor, index: Tensor) -> Tensor:
     """`rows[index]`, with zeros at -1."""
-    return pad(rows, (0, 0, 1, 0)).index_select(0, index + 1)
+    return torch.cat([rows.new_zeros(1, rows.shape[1]), rows]).index_select(0, index + 1)
 
 
 def _require(holds: Tensor, message: str) -> None:
