@@ -8,7 +8,7 @@ from torch import Tensor
 from torchtitan.models.base.module import Module
 from torchtitan.models.common.moe.sharding import router_gate_sharding_config
 
-from quadroute.layer.auxiliary import carry_loss
+from quadroute.layer.auxiliary_loss import carry_loss
 from quadroute.routers.base import Router
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from quadroute.layer.auxiliary import carry_loss
+from quadroute.layer.auxiliary_loss import carry_loss
 from quadroute.routers.base import Router
 
 
