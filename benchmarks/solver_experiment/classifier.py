@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quadroute.layer.moe import MoE
-from quadroute.routers.balance import update_balance
 from quadroute.routers.base import Router
 from quadroute.routers.routing import Routing
+from quadroute.routers.updates import update_balance
 
 Examples = tuple[Tensor, Tensor]
 

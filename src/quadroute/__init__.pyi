@@ -10,7 +10,6 @@ from .layer.moe import MoE
 from .layer.parallel import split_experts
 from .placement import Placement, plan_placement
 from .qp import InfeasibleError, Operator, Solution, SolveError, nnls, solve
-from .routers.balance import attach, sync_routers, update_balance
 from .routers.base import Router
 from .routers.hash import HashRouter
 from .routers.latin.router import LatinRouter
@@ -20,6 +19,7 @@ from .routers.routing import Choice, Routing
 from .routers.simplex import SimplexRouter
 from .routers.tokens import Tokens
 from .routers.topk import TopKRouter
+from .routers.updates import attach, sync_routers, update_balance
 from .runtime.errors import InputError
 from .squares import latin_squares
 

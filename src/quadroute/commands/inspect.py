@@ -9,8 +9,8 @@ from quadroute.commands.reports import publish
 from quadroute.pretrained.calibration.splits import TextOptions, windows_to_route
 from quadroute.pretrained.calibration.windows import total_tokens
 from quadroute.pretrained.defaults import INSPECT_TOKENS
+from quadroute.pretrained.measure.expert_order import check_ranks
 from quadroute.pretrained.measure.inspection import Inspection, profile_layers
-from quadroute.pretrained.measure.ranks import check_ranks
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.streaming import Stream

@@ -7,13 +7,13 @@ from pathlib import Path
 import torch
 
 from quadroute.commands.reports import write_report
-from quadroute.pretrained.calibration.sampling import check_fits
+from quadroute.pretrained.calibration.generation import check_fits
 from quadroute.pretrained.calibration.splits import FIRST_SHARE, TextOptions, Texts, gather_texts
 from quadroute.pretrained.calibration.windows import total_tokens
 from quadroute.pretrained.defaults import RANDOM_SHARE, SHRINK_TOKENS
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.loading import check_weights
 from quadroute.pretrained.model.streaming import Stream
+from quadroute.pretrained.model.weight_checks import check_weights
 from quadroute.pretrained.shrink.budget import Budget, resolve_budget
 from quadroute.pretrained.shrink.pipeline import shrink_checkpoint
 from quadroute.pretrained.shrink.result import Shrunk

@@ -19,7 +19,7 @@ from quadroute.experiments.language_model import LanguageModel
 from quadroute.experiments.precision import autocast
 from quadroute.experiments.settings import Settings
 from quadroute.fitting import RouterFit, fit_router, load_fitted
-from quadroute.routers.balance import update_balance
+from quadroute.routers.updates import update_balance
 from quadroute.runtime.device import clock
 from quadroute.runtime.processes import leads, rank, summed, world_size
 from quadroute.runtime.progress import track

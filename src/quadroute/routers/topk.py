@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from quadroute.routers.balancers import BALANCERS
-from quadroute.routers.hashing import LOW_BITS, scramble
+from quadroute.routers.integer_hash import LOW_BITS, scramble
 from quadroute.routers.linear import LinearRouter
 from quadroute.routers.routing import Choice
 from quadroute.routers.seats.layout import even_share, per_mille

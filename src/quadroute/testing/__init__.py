@@ -7,7 +7,7 @@ import torch
 
 from quadroute.routers.base import Router
 from quadroute.testing.checks import CHECKS
-from quadroute.testing.trial import Trial
+from quadroute.testing.harness import Trial
 
 
 class RouterCheckError(AssertionError):

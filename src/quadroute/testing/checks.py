@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from quadroute.routers.base import Router
 from quadroute.routers.routing import Routing
 from quadroute.runtime.operators import uses_triton
-from quadroute.testing.trial import (
+from quadroute.testing.harness import (
     LENGTH,
     ROWS,
     Trial,

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from quadroute.pretrained.calibration.supplement import first_tokens, supplement
+from quadroute.pretrained.calibration.random_tokens import first_tokens, supplement
 from quadroute.pretrained.calibration.windows import draw, total_tokens
 from quadroute.pretrained.model.batches import SUPPLEMENT, Batches
 from quadroute.text.documents import Document, read_documents

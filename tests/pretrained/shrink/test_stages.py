@@ -8,7 +8,7 @@ from quadroute.pretrained.measure.overlap import measure_overlap
 from quadroute.pretrained.measure.removal import removal_costs, rerouted_error
 from quadroute.pretrained.shrink.stages import ExpertWeights, RouterRows
 from quadroute.pretrained.shrink.stages.base import Routes
-from quadroute.pretrained.shrink.stages.expert_weights import fit_scales
+from quadroute.pretrained.shrink.stages.expert_scales import fit_scales
 from quadroute.pretrained.shrink.stages.selection import choose_experts
 
 RULES = ["granitemoe", "olmoe", "deepseek_v3", "glm4_moe", "gpt_oss"]

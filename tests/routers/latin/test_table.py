@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quadroute.routers.hashing import scramble
+from quadroute.routers.integer_hash import scramble
 from quadroute.routers.latin.table import CellTable
 from quadroute.routers.state import from_digits
 

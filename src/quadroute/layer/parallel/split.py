@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from quadroute._compat import hide_from_ddp
 from quadroute.layer.moe import MoE
-from quadroute.layer.parallel import stock
+from quadroute.layer.parallel import transformers_models
 from quadroute.layer.parallel.experts import Options, SplitExperts
 from quadroute.layer.parallel.seated import SeatedExperts
 from quadroute.placement import check_sizes
@@ -44,7 +44,7 @@ def split_experts(
     split = {parameter for block in blocks for parameter in block.experts.parameters()}
     # DDP would otherwise average different experts together.
     hide_from_ddp(model, [name for name, parameter in model.named_parameters() if parameter in split])
-    stock.make_saveable(model)
+    transformers_models.make_saveable(model)
     return split
 
 
@@ -67,7 +67,7 @@ def _why_not_split(block: Any) -> str | None:
         return "are already split"
     if any(isinstance(each, DTensor) for each in block.experts.parameters()):
         return "are already sharded; call split_experts before fully_shard"
-    return None if isinstance(block, MoE) else stock.why_not_split(block.experts)
+    return None if isinstance(block, MoE) else transformers_models.why_not_split(block.experts)
 
 
 def _whole_world(example: Tensor) -> DeviceMesh:

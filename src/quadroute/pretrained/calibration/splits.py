@@ -7,13 +7,13 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from quadroute.pretrained.calibration.sampling import sample_windows
-from quadroute.pretrained.calibration.supplement import first_tokens, supplement
+from quadroute.pretrained.calibration.generation import sample_windows
+from quadroute.pretrained.calibration.random_tokens import first_tokens, supplement
 from quadroute.pretrained.calibration.windows import draw, total_tokens, window_length
 from quadroute.pretrained.model.batches import SUPPLEMENT, Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.loading import check_weights
 from quadroute.pretrained.model.memory import check_memory, streaming_bytes
+from quadroute.pretrained.model.weight_checks import check_weights
 from quadroute.runtime.errors import InputError, check_count
 from quadroute.runtime.limits import MAX_SEED
 from quadroute.text.documents import read_documents

@@ -13,9 +13,9 @@ from quadroute.pretrained.calibration.windows import draw, longest_conversation,
 from quadroute.pretrained.measure.quality import Quality, document_totals, summarise
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.loading import check_weights, load_whole
 from quadroute.pretrained.model.memory import check_memory, streaming_bytes, whole_bytes
 from quadroute.pretrained.model.streaming import HEAD_TOKENS, Stream, finite_logits
+from quadroute.pretrained.model.weight_checks import check_weights, load_whole
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import announce, track

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from quadroute.placement.splitting import excess
+from quadroute.pretrained.measure.expert_order import even_order, rank_loads, violations
 from quadroute.pretrained.measure.loads import window_loads
 from quadroute.pretrained.measure.overlap import (
     Overlap,
@@ -16,7 +17,6 @@ from quadroute.pretrained.measure.overlap import (
     sample_positions,
     sum_by_pair,
 )
-from quadroute.pretrained.measure.ranks import even_order, rank_loads, violations
 from quadroute.pretrained.measure.removal import dwindle, rerouted_error
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.gate import Gate

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from quadroute import _compat
 from quadroute.pretrained.model.batches import Batches
 from quadroute.pretrained.model.checkpoint import EMBEDDING, HEAD, Checkpoint
-from quadroute.pretrained.model.loading import check_weights
+from quadroute.pretrained.model.cpu_float32 import WideProducts
 from quadroute.pretrained.model.mixture import Mixture
-from quadroute.pretrained.model.widening import WideProducts
+from quadroute.pretrained.model.weight_checks import check_weights
 from quadroute.runtime import processes
 from quadroute.runtime.errors import InputError
 from quadroute.runtime.progress import track

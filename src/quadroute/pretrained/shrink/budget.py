@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quadroute.pretrained.measure.ranks import check_ranks
+from quadroute.pretrained.measure.expert_order import check_ranks
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.runtime.errors import InputError, check_count
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from quadroute.pretrained.calibration.splits import Texts
 from quadroute.pretrained.calibration.windows import WINDOW
+from quadroute.pretrained.measure.expert_order import even_order, violations
 from quadroute.pretrained.measure.loads import count_loads
 from quadroute.pretrained.measure.quality import document_totals, mean_kl, summarise
-from quadroute.pretrained.measure.ranks import even_order, violations
 from quadroute.pretrained.measure.speed import measure_speeds
 from quadroute.pretrained.model.batches import SUPPLEMENT, Batches, Window
 from quadroute.pretrained.model.checkpoint import Checkpoint

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from quadroute.routers.balance import update_balance
+from quadroute.routers.updates import update_balance
 
 
 class BalanceCallback(TrainerCallback):

@@ -17,7 +17,7 @@ from transformers.utils import logging
 
 from quadroute.pretrained.model.checkpoint import Checkpoint
 from quadroute.pretrained.model.families import family_of
-from quadroute.pretrained.model.loading import load_pretrained
+from quadroute.pretrained.model.weight_checks import load_pretrained
 from quadroute.pretrained.training.gate import SwappedGate
 from quadroute.pretrained.training.hooks import connect
 from quadroute.routers.base import Router

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quadroute.routers.hashing import scramble
+from quadroute.routers.integer_hash import scramble
 from quadroute.routers.state import from_digits
 from quadroute.runtime.kernels import kernel, step
 from quadroute.runtime.operators import define_operator

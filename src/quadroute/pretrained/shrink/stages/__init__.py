@@ -1,7 +1,7 @@
 """The stages of `shrink`, one a file. `Selection` comes first; a new repair joins the row below."""
 
 from quadroute.pretrained.shrink.stages.base import Stage
-from quadroute.pretrained.shrink.stages.expert_weights import ExpertWeights
+from quadroute.pretrained.shrink.stages.expert_scales import ExpertWeights
 from quadroute.pretrained.shrink.stages.refit import Refit
 from quadroute.pretrained.shrink.stages.router_rows import RouterRows
 from quadroute.pretrained.shrink.stages.selection import Selection

@@ -9,7 +9,7 @@ from torch import Tensor
 from quadroute.pretrained.measure.overlap import sum_by_expert
 from quadroute.pretrained.model.mixture import Mixture
 from quadroute.pretrained.shrink.stages.base import Routes, RoutingStage
-from quadroute.pretrained.shrink.stages.expert_weights import RIDGE, ExpertWeights, fit_scales, solve_near
+from quadroute.pretrained.shrink.stages.expert_scales import RIDGE, ExpertWeights, fit_scales, solve_near
 
 _OFFSET_STRENGTHS = (0.0, 0.35, 0.7, 1.0)
 _MIXING_STEPS = (0.0, 0.125, 0.25, 0.5, 1.0)

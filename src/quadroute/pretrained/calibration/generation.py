@@ -10,9 +10,9 @@ from transformers import GenerationConfig
 from quadroute.pretrained.calibration.windows import opening, window_length
 from quadroute.pretrained.model.batches import Window
 from quadroute.pretrained.model.checkpoint import Checkpoint
-from quadroute.pretrained.model.loading import load_whole
 from quadroute.pretrained.model.memory import check_memory, whole_bytes
 from quadroute.pretrained.model.streaming import finite_logits
+from quadroute.pretrained.model.weight_checks import load_whole
 from quadroute.runtime.progress import track
 
 # Decoding is bound by reading the weights, so many short sequences cost far less than a few long ones.

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quadroute.pretrained.measure.ranks import even_order, rank_loads, violations
+from quadroute.pretrained.measure.expert_order import even_order, rank_loads, violations
 
 
 def test_a_planted_even_split_is_found():

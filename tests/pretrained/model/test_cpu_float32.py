@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from quadroute.pretrained.model.widening import WideProducts
+from quadroute.pretrained.model.cpu_float32 import WideProducts
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
