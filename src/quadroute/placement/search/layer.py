@@ -119,6 +119,9 @@ class LayerPlanner:
 
     def _search(self, experts: np.ndarray, **options: float) -> Search:
         ranks = self.ranks // self.nodes
+        if self.exact and self.redundant // self.nodes < ranks - 1:
+            # These copies cannot join all ranks, so even the usual changes are not mended for free.
+            options.setdefault("doubt", 0.3)
         return Search(self.steps[:, experts], ranks=ranks, exact=self.exact, nodes=self.nodes, **options)
 
     def _excess(self, layout: np.ndarray) -> float:
