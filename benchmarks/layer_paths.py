@@ -3,6 +3,7 @@
 The times are of the whole layer, router included. A path stays in the library only if it saves a tenth.
 """
 
+import argparse
 import warnings
 from contextlib import contextmanager
 from unittest.mock import patch
@@ -45,7 +46,10 @@ def decoding(case):
 
 
 def main():
-    reuse_memory()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--default-allocator", action="store_true", help="leave glibc's settings alone")
+    if not parser.parse_args().default_allocator:
+        reuse_memory()
     warnings.filterwarnings("ignore", ".*(spare seats|balance updates)")
     print("path | experts, top-k, tokens, dim, hidden, type | ms with | ms without | saved")
     for sizes in [(8, 2, 512, 256, 256), (64, 4, 4096, 256, 128), (256, 8, 4096, 256, 64)]:
@@ -54,6 +58,9 @@ def main():
         step = case.training_step(moe)
         compare("summing kernel", case, step, lambda: defined(rows.sum_rows))
         compare("padded blocks", case, step, lambda moe=moe: patch.object(moe, "dispatch", "packed"))
+    case = Case(256, 8, 512, 256, 64, torch.float32)
+    moe = case.softmax_top_k()
+    compare("padded top-k", case, case.training_step(moe), lambda: patch.object(moe, "dispatch", "packed"))
     case = Case(8, 2, 128, 256, 256, torch.bfloat16)
     compare(
         "widened products", case, case.training_step(case.latin()), lambda: never(products, "is_emulated")
