@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from quadroute.commands.reports import publish
 from quadroute.placement.eplb import plan_eplb
 from quadroute.placement.files import ENGINES, Recording, check_engine, read_loads, read_plan, write_plan
-from quadroute.placement.files.stored import StoredPlan, make_source
+from quadroute.placement.files.records import StoredPlan, make_source
 from quadroute.placement.trial.result import Placed
 from quadroute.placement.trial.scores import (
     Layout,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from quadroute.placement.files.stored import spans
+from quadroute.placement.files.records import spans
 from quadroute.placement.trial.result import Placed
 from quadroute.placement.trial.scores import EPLB, EPLB_EXACT, IN_ORDER, OURS, OURS_NEAREST, PREVIOUS, Score
 from quadroute.report.page import Page, Section

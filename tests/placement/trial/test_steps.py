@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from quadroute.placement.files.stored import make_source
+from quadroute.placement.files.records import make_source
 from quadroute.placement.trial.steps import hold_out
 
 

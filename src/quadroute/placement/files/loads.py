@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from quadroute.placement.files import plain, sglang, tables, tensorrt_llm, vllm
+from quadroute.placement.files import csv_loads, plain, sglang, tensorrt_llm, vllm
 from quadroute.placement.files.containers import OPENERS, open_file
 from quadroute.placement.files.plans import engine_of
-from quadroute.placement.files.stored import Source, StoredPlan, spans
+from quadroute.placement.files.records import Source, StoredPlan, spans
 from quadroute.runtime.errors import InputError
 
 
@@ -52,8 +52,8 @@ def read_loads(paths: Iterable[str | PathLike[str]], previous: StoredPlan | None
     for path in _find_files(paths):
         if tensorrt_llm.RANK_FILE.fullmatch(path.name):
             tensorrt_runs[path.parent].append(path)
-        elif path.suffix.lower() in tables.SUFFIXES:
-            sources.append(tables.read_table(path))
+        elif path.suffix.lower() in csv_loads.SUFFIXES:
+            sources.append(csv_loads.read_table(path))
         else:
             name, content = str(path), open_file(path)
             if sglang.holds_loads(content):
@@ -101,7 +101,7 @@ def _files_in(folder: Path) -> list[Path]:
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
     if ranks := [path for path in files if tensorrt_llm.RANK_FILE.fullmatch(path.name)]:
         return ranks
-    suffixes = [*OPENERS, *tables.SUFFIXES]
+    suffixes = [*OPENERS, *csv_loads.SUFFIXES]
     files = [
         path for path in files if path.suffix.lower() in suffixes and path.name != tensorrt_llm.META_FILE
     ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source
+from quadroute.placement.files.records import Launch, Source, StoredPlan, make_source
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.json"

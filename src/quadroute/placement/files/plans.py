@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quadroute.placement.files import plain, sglang, tensorrt_llm, vllm, vllm_ascend
 from quadroute.placement.files.containers import open_file
-from quadroute.placement.files.stored import Launch, StoredPlan, layer_numbers
+from quadroute.placement.files.records import Launch, StoredPlan, layer_numbers
 from quadroute.runtime.errors import InputError, check_choice, check_count
 from quadroute.runtime.output import atomic_file
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, whole_numbers
+from quadroute.placement.files.records import Launch, Source, StoredPlan, make_source, whole_numbers
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.json"

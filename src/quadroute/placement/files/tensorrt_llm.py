@@ -11,7 +11,7 @@ import numpy as np
 import yaml
 
 from quadroute.placement.files.containers import open_file
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, whole_numbers
+from quadroute.placement.files.records import Launch, Source, StoredPlan, make_source, whole_numbers
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.yaml"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quadroute.placement.files.stored import Launch, Source, StoredPlan, make_source, whole_numbers
+from quadroute.placement.files.records import Launch, Source, StoredPlan, make_source, whole_numbers
 from quadroute.placement.inputs import to_numpy
 from quadroute.runtime.errors import InputError
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from quadroute.placement.files.stored import Launch, StoredPlan, whole_numbers
+from quadroute.placement.files.records import Launch, StoredPlan, whole_numbers
 from quadroute.placement.files.vllm import EPLB_FLAGS, ranks_note
 from quadroute.runtime.errors import InputError
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quadroute.placement import Placement
 from quadroute.placement.files import ENGINES
-from quadroute.placement.files.stored import RowKind
+from quadroute.placement.files.records import RowKind
 from quadroute.placement.trial.scores import CopyCount, Layout, Score
 
 

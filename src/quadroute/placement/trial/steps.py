@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quadroute.placement.files.stored import RowKind, Source
+from quadroute.placement.files.records import RowKind, Source
 
 Loads = NDArray[Any]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from quadroute.placement.files.stored import Source, make_source, whole_numbers
+from quadroute.placement.files.records import Source, make_source, whole_numbers
 from quadroute.placement.inputs import MAX_SLOTS
 from quadroute.runtime.errors import InputError, check_range
 
