@@ -8,6 +8,7 @@ import quadroute as qr
 from quadroute.qp.direct import block_pivots
 from quadroute.qp.iterative.descent import Descent
 from quadroute.qp.problem.arguments import Arguments
+from quadroute.qp.problem.basis import Basis
 from quadroute.qp.problem.faces import CholeskyFaces
 from quadroute.qp.problem.problem import Problem
 from quadroute.qp.problem.quadratic import Quadratic
@@ -29,18 +30,18 @@ def faces_of(A, b, B=None, c=None):
 
 def test_least_index_exchanges_end_a_cycle_of_block_pivots(monkeypatch):
     faces, empty = faces_of(CYCLE_A, CYCLE_B), torch.zeros(1, 3, dtype=torch.bool)
-    pivoted = block_pivots.block_pivots(faces.problem, faces, empty, 50)
-    assert pivoted.least_index_exchanges > 0
-    np.testing.assert_allclose(pivoted.x[0], qr.solve(CYCLE_A, CYCLE_B).x)
+    x, _ = block_pivots.block_pivots(faces, empty, 50)
+    np.testing.assert_allclose(x[0], qr.solve(CYCLE_A, CYCLE_B).x)
     monkeypatch.setattr(block_pivots, "_PATIENCE", 1000)
-    assert block_pivots.block_pivots(faces.problem, faces, empty, 50).x is None
+    assert block_pivots.block_pivots(faces, empty, 50) == (None, 50)
 
 
-def test_least_index_exchanges_leave_a_degenerate_vertex():
+def test_least_index_exchanges_leave_a_degenerate_vertex(monkeypatch):
+    exchanges, exchange = [], Basis.exchange
+    monkeypatch.setattr(Basis, "exchange", lambda *args: exchanges.append(args) or exchange(*args))
     faces = faces_of(np.zeros((7, 7)), BEALE_GAINS, BEALE_B, BEALE_C)
-    descent = Descent(faces, torch.eye(7).double()[2:3])
-    outcome = descent.run()
-    assert descent.least_index_exchanges > 0 and outcome.status == 0
+    outcome = Descent(faces, torch.eye(7).double()[2:3]).run()
+    assert exchanges and outcome.status == 0
     np.testing.assert_allclose(outcome.x[0], BEALE_X)
 
 

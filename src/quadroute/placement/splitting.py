@@ -99,7 +99,7 @@ def _level(
         b[i] = -rank_load[rank_of[i]]
         for j in range(len(x)):
             gram[i, j] = rank_of[i] == rank_of[j]
-    if solve_groups(gram, b, group, totals, x, np.empty(len(totals))) < 0:
+    if solve_groups(gram, b, group, totals, x) < 0:
         raise ArithmeticError("the exact split did not converge")
 
 

@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quadroute.qp.status import INFEASIBLE, STALLED
-
 METHODS = ("active_set", "groups", "block_pivots", "wide", "cg", "descent", "refinement", "qr", "triton")
 
 Array = TypeVar("Array", np.ndarray, Tensor)
@@ -38,15 +36,6 @@ def empty_tensors(like: Tensor, size: int, rows: int) -> Outcome[Tensor]:
     count = like.shape[0]
     reals = [like.new_empty(count, *shape) for shape in ((size,), (rows,), (), (), ())]
     return Outcome._make([*reals, *(like.new_empty(count, dtype=torch.int32) for _ in range(4))])
-
-
-def unsolved(count: int, size: int, rows: int, status: int | np.ndarray = STALLED) -> Outcome[np.ndarray]:
-    """Problems that have no point to return. x is zero if none is feasible, and otherwise NaN."""
-    outcome = empty_outcome(count, size, rows)
-    outcome.status[:] = status
-    outcome.x[:] = np.where(outcome.status == INFEASIBLE, 0.0, np.nan)[:, None]
-    outcome.objective[:], outcome.misfit[:], outcome.residual[:] = np.nan, np.nan, np.inf
-    return outcome
 
 
 def record(outcome: Outcome[Array], problems: np.ndarray | Tensor, attempt: Outcome[Array]) -> None:

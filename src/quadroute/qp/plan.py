@@ -12,11 +12,12 @@
                    then                                                                   block_pivots
                    and on singular faces                                                  active_set
         what has not met `tol`                                                            descent
+        a float32 A that seems to have no minimum                                         cg, descent
     If A may not be factored:                                                             cg
         by default, a sparse Z with n <= 4,096 that needs over 500 products               as if factored
         what has not met `tol`                                                            descent
     For `nnls`, where the misfit is in doubt:
-        after CG with n > 512, again, to four more digits                                 cg, descent
+        after CG with n > 512, unless Z is wide: again, to four more digits               cg, descent
         on the same face, against Z                                                       refinement
         if Z fits in memory as a dense array                                              qr
 
@@ -89,7 +90,7 @@ class Method(NamedTuple):
 
 def _methods(problem: Problem, arguments: Arguments, factors: bool) -> Iterator[Method]:
     size, settings, matrix = problem.hessian.size, problem.settings, problem.hessian.matrix
-    if _is_wide(problem):
+    if is_wide := _is_wide(problem):
         yield Method("wide", solve_wide, at_once=1)
     if factors:
         yield from _direct_methods(problem)
@@ -98,7 +99,7 @@ def _methods(problem: Problem, arguments: Arguments, factors: bool) -> Iterator[
             yield from _cg_methods(problem, arguments, settings.tol, UNBOUNDED)
     else:
         yield from _cg_methods(problem, arguments, settings.tol, STALLED)
-        if settings.gram and size > CHECKED_SIZE:
+        if settings.gram and size > CHECKED_SIZE and not is_wide:
             yield from _cg_methods(problem, arguments, max(1e-4 * settings.tol, 1e-14), DOUBTFUL)
     if not settings.gram:
         return
@@ -129,15 +130,12 @@ def _direct_methods(problem: Problem) -> Iterator[Method]:
 
 
 def _cg_methods(problem: Problem, arguments: Arguments, aim: float, takes: int) -> Iterator[Method]:
-    size, device = problem.hessian.size, problem.hessian.matrix.device
-    inverse = user_inverse(problem.settings.preconditioner, size, arguments.vector, device)
+    settings, matrix = problem.settings, problem.hessian.matrix
+    size, device = problem.hessian.size, matrix.device
+    inverse = user_inverse(settings.preconditioner, size, arguments.vector, device)
     at_once = max(_MIN_PART, (_CPU_NUMBERS if device == CPU else _GPU_NUMBERS) // size)
-    is_sparse_fit = (
-        problem.settings.gram and isinstance(problem.hessian.matrix, SciPySparse) and device == CPU
-    )
-    may_give_up = (
-        is_sparse_fit and problem.settings.method == "auto" and size <= _FACTORED_DENSE and not inverse
-    )
+    is_sparse_fit = settings.gram and isinstance(matrix, SciPySparse) and device == CPU
+    may_give_up = is_sparse_fit and settings.method == "auto" and size <= _FACTORED_DENSE and not inverse
     run = partial(solve_by_cg, inverse=inverse, aim=aim, budget=_EASY_PRODUCTS if may_give_up else np.inf)
     yield Method("cg", run, at_once, (takes,), start="last" if takes == DOUBTFUL else "given")
     if may_give_up:
@@ -230,9 +228,8 @@ def _try_in_turn(
             outcome = _attempt(method, problem)
         else:
             outcome = problem.unsolved() if outcome is None else outcome
-            for part in _parts(
-                problem, np.flatnonzero(np.isin(outcome.status, method.takes)), method.at_once
-            ):
+            left = np.flatnonzero(np.isin(outcome.status, method.takes))
+            for part in _parts(problem, left, method.at_once):
                 rest = problem.take(part)
                 if (limit := problem.settings.max_pivots) is not None:
                     budget = max(0, limit - int(outcome.pivots[part].max()))
@@ -302,9 +299,8 @@ def _solve_on_support(
         one, support = problem.take(np.array([p])), np.flatnonzero(x[p] > 0)
         if is_wide:
             one = one.on_columns(one.hessian.matrix.entries(), support)
-            u[p, support], w[p] = adjoint_batch(
-                one, normal_equations(one).A, x[p, support][None], g[p, support][None]
-            )
+            A = normal_equations(one).A
+            u[p, support], w[p] = adjoint_batch(one, A, x[p, support][None], g[p, support][None])
             continue
         quadratic = Quadratic.of(one)
         faces = CholeskyFaces(quadratic, one.hessian.formed) if factors else ConjugateFaces(quadratic)

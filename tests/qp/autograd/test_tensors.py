@@ -1,5 +1,8 @@
 """A solve on tensors is an ordinary torch operator."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -71,3 +74,26 @@ def test_no_float64_goes_to_apples_gpus():
             outcome = plan.solve_on_tensors(Arguments(A, b), Settings(method=method, single=True))
         assert outcome.x.tolist() == [[1, 1, 1]]
     assert set(moved) == {torch.float32, torch.int32}
+
+
+AT_EXIT = """
+import atexit, os, sys
+
+@atexit.register
+def solve_last():
+    before, b = dict(os.environ), torch.ones(2, requires_grad=True)
+    qr.solve(torch.eye(2), b).x.sum().backward()
+    print(b.grad.tolist(), before == os.environ, "torch._dynamo" in sys.modules)
+
+import torch, quadroute as qr
+qr.solve
+"""
+
+
+def test_a_solve_works_in_an_exit_handler_and_leaves_the_process_alone():
+    assert subprocess.check_output([sys.executable, "-c", AT_EXIT], text=True) == "[1.0, 1.0] True False\n"
+
+
+@pytest.mark.parametrize("name", ["solve", "solve_adjoint"])
+def test_the_compiler_keeps_a_solve_out_of_cuda_graphs(name):
+    assert torch.Tag.cudagraph_unsafe in getattr(torch.ops.quadroute, name).default.tags

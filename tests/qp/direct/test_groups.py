@@ -20,9 +20,10 @@ def test_every_group_spends_its_total_where_the_gradient_is_least(kind):
         A, b = Z.T @ Z, Z.T @ Z @ rng.random(len(group)) * 0.4
         if "slope" in kind:
             b += rng.normal(size=len(b))
-        x, multipliers = np.empty(len(group)), np.empty(groups)
+        x, least = np.empty(len(group)), np.full(groups, np.inf)
 
-        assert solve_groups(A, b, group, totals, x, multipliers) != FAILED
-        slack = A @ x - b - multipliers[group]
-        assert x.min() >= 0 and slack.min() > -1e-11 and abs(x * slack).max() < 1e-11
+        assert solve_groups(A, b, group, totals, x) != FAILED
+        np.minimum.at(least, group, A @ x - b)
+        slack = A @ x - b - least[group]
+        assert x.min() >= 0 and (x * slack).max() < 1e-11
         np.testing.assert_allclose(np.bincount(group, x), totals, atol=1e-14)

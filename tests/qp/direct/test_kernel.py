@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import quadroute as qr
+from quadroute.qp.direct.kernel import batch
 from quadroute.qp.direct.products import multiply
 
 RNG = np.random.default_rng(0)
@@ -78,3 +79,13 @@ def test_products_match_numpy_on_ragged_shapes(threads, stack, height, size, rep
     np.testing.assert_allclose(squares, np.square(y).sum(2).ravel())
     np.testing.assert_allclose(A, matrices.mT @ matrices, atol=1e-11)
     np.testing.assert_allclose(b, (y @ matrices).reshape(-1, size), atol=1e-11)
+
+
+def test_no_kind_of_input_compiles_the_kernel_again():
+    weights(Y[0])
+    compiled = len(batch._solve_range.signatures)
+    read_only = np.broadcast_to(Z, Z.shape)
+    unaligned = np.frombuffer(bytearray(b"0" + Z.tobytes()), offset=1).reshape(Z.shape)
+    for matrix in (read_only, unaligned, np.asfortranarray(Z), np.float32(Z), torch.tensor(Z)):
+        qr.nnls(matrix, Y[:2], simplex=1, ridge=1, max_pivots=np.int32(99), start=read_only[0])
+    assert len(batch._solve_range.signatures) == compiled

@@ -190,3 +190,24 @@ def test_a_column_that_underflows_counts_as_zero_unless_all_do(method, form):
     assert not qr.nnls(form(Z * 0), y, method=method).x.any()
     with pytest.raises(ValueError, match="underflows"):
         qr.nnls(form(Z * 1e-170), y * 1e-170, method=method)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.tensor])
+def test_a_complex_sparse_matrix_is_refused(wrap):
+    with pytest.raises(ValueError, match="real numbers, got complex"):
+        qr.nnls(sparse.csr_array(np.eye(2) + 1j), wrap(np.ones(2)))
+
+
+def test_only_the_matrix_may_be_an_operator():
+    with pytest.raises(ValueError, match="B cannot be an Operator"):
+        qr.solve(torch.eye(2), torch.ones(2), B=operator(torch.ones(1, 2)), c=1)
+
+
+def test_a_preconditioner_may_be_a_list():
+    assert qr.solve(np.eye(2), [1, 2], preconditioner=[[1, 0], [0, 1]]).x == pytest.approx([1, 2])
+
+
+@pytest.mark.parametrize("simplex", [False, True])
+def test_a_fit_to_no_observations_is_any_feasible_point(method, simplex):
+    solution = qr.nnls(np.zeros((0, 3)), np.zeros(0), simplex=simplex, method=method)
+    assert solution.misfit == 0 and solution.x.sum() == pytest.approx(float(simplex))

@@ -4,13 +4,14 @@ Near a solution the support stays put, so x solves a linear system in A, b, B an
 system's matrix, for u and w, gives every gradient; nothing is differentiated through the pivots.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from quadroute._compat import in_forward_mode
+from quadroute._compat import in_forward_mode, keep_at_exit, spare_compiler_import
 from quadroute.qp import plan
 from quadroute.qp.autograd.implicit import solve_implicit
 from quadroute.qp.outcome import Outcome, empty_tensors
@@ -43,12 +44,22 @@ _SETTINGS = (
 )
 
 
-@torch.library.custom_op(
-    "quadroute::solve",
-    mutates_args=(),
-    schema=f"(Tensor matrix, Tensor vector, Tensor? B, Tensor? c, Tensor? start, {_SETTINGS})"
-    f" -> ({', '.join('Tensor' for _ in Outcome._fields)})",
-)
+def _operator(name: str, tensors: str, results: int) -> Callable[..., torch.library.CustomOpDef]:
+    """Define an operator that takes the settings after its tensors. It makes the host wait for a GPU."""
+    schema = f"({tensors}, {_SETTINGS}) -> ({', '.join(['Tensor'] * results)})"
+
+    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
+        defined = torch.library.custom_op(
+            f"quadroute::{name}", function, mutates_args=(), schema=schema, tags=[torch.Tag.cudagraph_unsafe]
+        )
+        keep_at_exit(defined)
+        spare_compiler_import(defined)
+        return defined
+
+    return define
+
+
+@_operator("solve", "Tensor matrix, Tensor vector, Tensor? B, Tensor? c, Tensor? start", len(Outcome._fields))
 def _solve(matrix: Tensor, vector: Tensor, B: Any, c: Any, start: Any, *settings: Any) -> tuple[Tensor, ...]:
     with torch.autocast(vector.device.type, enabled=False):
         return tuple(plan.solve_on_tensors(Arguments(matrix, vector, B, c, start), Settings(*settings)))
@@ -60,12 +71,7 @@ def _(matrix: Tensor, vector: Tensor, B: Any, c: Any, start: Any, *settings: Any
     return tuple(empty_tensors(vector, matrix.shape[2], rows))
 
 
-@torch.library.custom_op(
-    "quadroute::solve_adjoint",
-    mutates_args=(),
-    schema=f"(Tensor matrix, Tensor vector, Tensor? B, Tensor? c, Tensor x, Tensor g, {_SETTINGS})"
-    " -> (Tensor, Tensor)",
-)
+@_operator("solve_adjoint", "Tensor matrix, Tensor vector, Tensor? B, Tensor? c, Tensor x, Tensor g", 2)
 def _adjoint(matrix: Tensor, vector: Tensor, B: Any, c: Any, x: Tensor, g: Tensor, *settings: Any) -> Any:
     return plan.solve_adjoint(Arguments(matrix, vector, B, c), Settings(*settings), x, g)
 

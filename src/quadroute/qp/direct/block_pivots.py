@@ -1,7 +1,5 @@
 """Block principal pivoting with a fresh Cholesky factor for each face, for one large dense problem."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,13 +17,6 @@ from quadroute.qp.status import NOT_CONVEX
 _PATIENCE, _MAX_EXCHANGES = 3, 40
 
 
-@dataclass(frozen=True)
-class Pivoted:
-    x: Tensor | None  # None if a face was singular or the exchanges ran out
-    exchanges: int
-    least_index_exchanges: int
-
-
 def solve_by_block_pivots(problem: Problem) -> Outcome[np.ndarray]:
     """Descent then corrects the last face with the factor in hand, and certifies it."""
     A = normal_equations(problem).A
@@ -36,10 +27,10 @@ def solve_by_block_pivots(problem: Problem) -> Outcome[np.ndarray]:
     if not (problem.settings.gram or _is_convex(quadratic, faces.A)):
         return problem.unsolved(NOT_CONVEX)
     limit = min(_MAX_EXCHANGES, problem.settings.pivot_limit(len(faces.A)))
-    pivoted = block_pivots(quadratic, faces, _first_face(quadratic), limit)
-    outcome = problem.unsolved() if pivoted.x is None else Descent(faces, pivoted.x.clamp(min=0)).run()
-    outcome.pivots[0] += pivoted.exchanges
-    outcome.matvecs[0] += pivoted.exchanges + 1
+    x, exchanges = block_pivots(faces, _first_face(quadratic), limit)
+    outcome = problem.unsolved() if x is None else Descent(faces, x.clamp(min=0)).run()
+    outcome.pivots[0] += exchanges
+    outcome.matvecs[0] += exchanges + 1
     return outcome
 
 
@@ -58,24 +49,23 @@ def _first_face(problem: Quadratic) -> Tensor:
     return promise > promise.quantile(0.875, interpolation="higher")
 
 
-def block_pivots(problem: Quadratic, faces: CholeskyFaces, free: Tensor, limit: int) -> Pivoted:
-    """Exchange every variable of the wrong sign at once.
+def block_pivots(faces: CholeskyFaces, free: Tensor, limit: int) -> tuple[Tensor | None, int]:
+    """Exchange every variable of the wrong sign at once. Returns x, or None on failure, and the exchanges.
 
     That can cycle. When the number of wrong signs has set no new low for a few exchanges, only the one of
     least index is exchanged until it does, and Bland's rule cannot cycle (Judice and Pires's safeguard).
     """
-    fewest, patience, least_index = problem.hessian.size + 1, _PATIENCE, 0
+    fewest, patience = len(faces.A) + 1, _PATIENCE
     for exchanges in range(limit + 1):
-        x, wrong, free = _solve_face(problem, faces, free)
+        x, wrong, free = _solve_face(faces.problem, faces, free)
         count = int(wrong.sum())
         if faces.singular or not count:
-            return Pivoted(None if faces.singular else x, exchanges, least_index)
+            return None if faces.singular else x, exchanges
         fewest, patience = (count, _PATIENCE) if count < fewest else (fewest, patience - 1)
         if patience < 0:
             wrong &= wrong.cumsum(1) == 1
-            least_index += 1
         free = free ^ wrong
-    return Pivoted(None, limit, least_index)
+    return None, limit
 
 
 def _solve_face(problem: Quadratic, faces: CholeskyFaces, free: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,29 +1,14 @@
 """Run `groups.solve_groups` on a batch whose B says which group each variable is in, and certify it."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from quadroute.qp.direct.groups import solve_groups
 from quadroute.qp.direct.kernel.certifying import lengths, measure, misfit_against, refresh_gradient
 from quadroute.qp.direct.kernel.loading import least_linear, load_linear, load_matrix, load_start
 from quadroute.qp.direct.kernel.vectors import address
-from quadroute.qp.direct.kernel.workspace import (
-    GROUP,
-    MEMORY,
-    OUTCOME,
-    REAL,
-    ROW,
-    STACK,
-    TABLE,
-    WHOLE,
-    Workspace,
-    allocate,
-    carve,
-)
+from quadroute.qp.direct.kernel.workspace import Workspace, allocate, carve
 from quadroute.qp.direct.products import normal_equations
 from quadroute.qp.outcome import Outcome, empty_outcome
 from quadroute.qp.precision import EPSILON
@@ -65,6 +50,7 @@ def _measure(w: Workspace, x: np.ndarray, group: np.ndarray, v: np.ndarray) -> t
     return objective, residual, gap
 
 
+@kernel
 def _solve_range(first: int, last: int, inputs: Any, outcome: Any, memory: Any, options: Any) -> None:
     A, b, squares, Z, y, B, c = inputs
     x, multipliers, objectives, residuals, misfits, pivots, products, statuses, _ = outcome
@@ -77,13 +63,12 @@ def _solve_range(first: int, last: int, inputs: Any, outcome: Any, memory: Any, 
         if k != loaded:
             loaded, matrix_status = k, load_matrix(w, address(A, k * size * size), slack)
         statuses[p], misfits[p] = STALLED, np.nan
-        is_sound = (
-            matrix_status == OPTIMAL and load_linear(w, address(b, p * size), False, False)[0] == OPTIMAL
-        )
-        if not (is_sound and _read_groups(B[p // (count // len(B))], c[p], group)):
+        if matrix_status != OPTIMAL or load_linear(w, address(b, p * size), False, False)[0] != OPTIMAL:
+            continue
+        if not _read_groups(B[p // (count // len(B))], c[p], group):
             continue
         # Whether or not this converges, x is feasible, and the certificate decides.
-        pivots[p], products[p] = max(0, solve_groups(A[k], b[p], group, c[p], x[p], multipliers[p])), 1
+        pivots[p], products[p] = max(0, solve_groups(A[k], b[p], group, c[p], x[p])), 1
         objectives[p], residuals[p], gap = _measure(w, x[p], group, multipliers[p])
         statuses[p] = OPTIMAL if residuals[p] <= tol else STALLED
         if len(squares) and statuses[p] == OPTIMAL:
@@ -91,12 +76,6 @@ def _solve_range(first: int, last: int, inputs: Any, outcome: Any, memory: Any, 
             fit, allowed = np.sqrt(misfits[p] ** 2 + penalty), rounding * (np.sqrt(squares[p]) + length)
             is_near = gap + EPSILON * length**2 <= fit * (allowed + _MISFIT_SHARE * fit)
             statuses[p] = OPTIMAL if is_near or fit <= allowed else DOUBTFUL
-
-
-@cache
-def _compiled() -> Callable[..., None]:
-    inputs, options = GROUP((STACK, TABLE, ROW, STACK, TABLE, STACK, TABLE)), GROUP((REAL,) * 4)
-    return kernel(_solve_range, signature=types.void(WHOLE, WHOLE, inputs, OUTCOME, MEMORY, options))
 
 
 def has_groups(B: np.ndarray) -> bool:
@@ -108,18 +87,12 @@ def solve_by_groups(problem: Problem) -> Outcome[np.ndarray]:
     """Whatever is amiss with a problem's input, it is STALLED, for the next method to name."""
     (count, size, rows), settings = problem.shape, problem.settings
     outcome = empty_outcome(count, size, rows)
-    inputs = (
-        *normal_equations(problem),
-        problem.hessian.matrix.entries(),
-        problem.vector,
-        problem.B,
-        problem.c,
-    )
+    Z = problem.hessian.matrix.entries()
+    inputs = (*normal_equations(problem), Z, problem.vector, problem.B, problem.c)
     options = (0.0 if settings.gram else settings.slack, settings.tol, settings.ridge, problem.rounding)
-    compiled = _compiled()
 
     def run(first: int, last: int) -> None:
-        compiled(first, last, inputs, tuple(outcome), allocate(size, 0), options)
+        _solve_range(first, last, inputs, tuple(outcome), allocate(size, 0), options)
 
     parallel_for(run, count, grain=1 + 20_000 // (size * size + 200))
     return outcome

@@ -65,14 +65,8 @@ def _start(A: np.ndarray, b: np.ndarray, group: np.ndarray, totals: np.ndarray) 
         holder[g], first_row[g + 1] = best, row
         for i in range(len(b)):
             gradient[i] += total * A[best, i]
-    rows = _Rows(
-        variable,
-        row_group,
-        np.zeros(size),
-        np.zeros(size),
-        np.zeros(size, np.bool_),
-        np.zeros(size, np.bool_),
-    )
+    free = np.zeros(size, np.bool_)
+    rows = _Rows(variable, row_group, x=np.zeros(size), slack=np.zeros(size), free=free, was_free=free.copy())
     return rows, _Groups(holder, totals.copy(), first_row)
 
 
@@ -189,13 +183,7 @@ def _raise_row(
 
 @step(fastmath=FAST_MATH)
 def _refresh(
-    A: np.ndarray,
-    b: np.ndarray,
-    x: np.ndarray,
-    tableau: np.ndarray,
-    rows: _Rows,
-    groups: _Groups,
-    multipliers: np.ndarray,
+    A: np.ndarray, b: np.ndarray, x: np.ndarray, tableau: np.ndarray, rows: _Rows, groups: _Groups
 ) -> float:
     """Undo the rounding that pivots gather, by a Newton step from x. Return the noise in a slack."""
     gradient = np.empty(len(b))
@@ -207,11 +195,12 @@ def _refresh(
             magnitude += abs(A[i, j] * x[j])
         gradient[i], noise = total, max(noise, _ROUNDING * magnitude)
     for g, holder in enumerate(groups.holder):
-        multipliers[g], groups.held[g] = gradient[holder], x[holder]
+        groups.held[g] = x[holder]
 
     change = np.zeros(tableau.shape[1])
     for row, variable in enumerate(rows.variable):
-        rows.x[row], rows.slack[row] = x[variable], gradient[variable] - multipliers[rows.group[row]]
+        rows.x[row] = x[variable]
+        rows.slack[row] = gradient[variable] - gradient[groups.holder[rows.group[row]]]
         if rows.free[row]:
             for i in range(len(change)):
                 change[i] -= rows.slack[row] * tableau[row, i]
@@ -239,15 +228,8 @@ def _read_answer(rows: _Rows, groups: _Groups, totals: np.ndarray, x: np.ndarray
 
 
 @kernel
-def solve_groups(
-    A: np.ndarray,
-    b: np.ndarray,
-    group: np.ndarray,
-    totals: np.ndarray,
-    x: np.ndarray,
-    multipliers: np.ndarray,
-) -> int:
-    """Fill `x` (n,) and `multipliers` (groups,). Return the pivots taken, or FAILED. x is feasible anyway.
+def solve_groups(A: np.ndarray, b: np.ndarray, group: np.ndarray, totals: np.ndarray, x: np.ndarray) -> int:
+    """Fill `x` (n,). Return the pivots taken, or FAILED. x is feasible anyway.
 
     `A` (n, n) is positive semidefinite. `group` (n,) gives each variable's group. Every group has a variable,
     and a total of at least zero. The caller checks all that, and certifies the answer.
@@ -257,7 +239,7 @@ def solve_groups(
     _read_answer(rows, groups, totals, x)
     pivots = 0
     for _ in range(_REFINEMENTS + 1):
-        noise, before = _refresh(A, b, x, tableau, rows, groups, multipliers), pivots
+        noise, before = _refresh(A, b, x, tableau, rows, groups), pivots
         while True:
             steepest, lowest = -1, -noise
             for row, slack in enumerate(rows.slack):

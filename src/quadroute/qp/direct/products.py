@@ -4,8 +4,6 @@ After a BLAS call, BLAS's threads spin for longer than most batches take, and sl
 took 20% to 60% longer with NumPy's or torch's product than with this one.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +13,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from quadroute.qp.direct.kernel.vectors import address, broadcast
-from quadroute.qp.direct.kernel.workspace import GROUP, REAL, STACK, TABLE, WHOLE
 from quadroute.qp.precision import LEAST_SQUARE
 from quadroute.qp.problem.matrices import DenseMatrix, as_array, as_tensor
 from quadroute.qp.problem.problem import Problem
@@ -74,9 +71,8 @@ def _pack(panels: Any, Z: Any, depth: int, size: int) -> None:
                 panels[first * depth + k * _COLUMNS + j] = Z[k * size + first + j]
         if whole < size:
             for j in range(_COLUMNS):
-                panels[whole * depth + k * _COLUMNS + j] = (
-                    Z[k * size + whole + j] if whole + j < size else 0.0
-                )
+                entry = Z[k * size + whole + j] if whole + j < size else 0.0
+                panels[whole * depth + k * _COLUMNS + j] = entry
 
 
 @step
@@ -123,6 +119,7 @@ def _add_images(normal: Any, y: Any, problems: Any, top: int, panels: Any, depth
         i += rows
 
 
+@kernel
 def _product_range(first: int, last: int, Z: Any, y: Any, normal: Any, parts: int) -> None:
     """Each item is one part of one matrix's work. A is empty if it is not wanted."""
     (stack, height, size), repeat, A = Z.shape, len(y) // len(Z), normal[0]
@@ -150,19 +147,13 @@ def _mirror(A: Any, size: int, part: int, parts: int) -> None:
                 A[j * size + row] = A[row * size + j]
 
 
-@cache
-def _compiled() -> Callable[..., None]:
-    normal = GROUP((REAL[:, :, ::1], REAL[:, ::1], REAL[::1]))
-    return kernel(_product_range, signature=types.void(WHOLE, WHOLE, STACK, TABLE, normal, WHOLE))
-
-
 def multiply(Z: np.ndarray, y: np.ndarray, *, gram: bool) -> NormalEquations:
     """For a stack of Z that each serve the same number of rows of y. Z'Z is left out unless `gram`."""
     stack, height, size = Z.shape
     normal = (np.zeros((stack * gram, size, size)), np.zeros((len(y), size)), np.zeros(len(y)))
     work = (height + 16) * (size + 16) * (len(y) // stack + gram * size // 2 + _ROWS)
     parts = 1 if work < 2 * _THREAD_WORK else -(-thread_count() // stack)
-    parallel_for(_compiled(), stack * parts, Z, y, normal, parts, grain=1 + _THREAD_WORK // work)
+    parallel_for(_product_range, stack * parts, Z, y, normal, parts, grain=1 + _THREAD_WORK // work)
     return NormalEquations(*normal)
 
 
@@ -175,8 +166,8 @@ def normal_equations(problem: Problem) -> NormalEquations:
     if isinstance(matrix, DenseMatrix):
         A, b, squares = multiply(matrix.entries(), y, gram=is_new)
     else:
-        A = matrix.dense(gram=True).contiguous().cpu().numpy() if is_new else np.empty(0)
-        b = matrix.transposed_times(as_tensor(y, matrix.device)).contiguous().cpu().numpy()
+        A = as_array(matrix.dense(gram=True)) if is_new else np.empty(0)
+        b = as_array(matrix.transposed_times(as_tensor(y, matrix.device)))
         squares = np.vecdot(y, y)
     if hessian.formed is None:
         diagonal = A.reshape(len(A), -1)[:, :: hessian.size + 1]

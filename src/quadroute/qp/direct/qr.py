@@ -108,9 +108,8 @@ def _move(problem: Quadratic, basis: Basis, x: Tensor, target: Tensor) -> tuple[
         # A basic variable that is a small difference of large terms has lost digits; a better basis helps.
         terms = problem.scale[0, basis.basics] * (basis.rows.abs() @ target[0])
         better = choose_basis(problem, target)
-        is_sound = (terms <= 8 * (target * problem.scale).sum()).all() or torch.equal(
-            better.basics, basis.basics
-        )
+        has_digits = (terms <= 8 * (target * problem.scale).sum()).all()
+        is_sound = has_digits or torch.equal(better.basics, basis.basics)
         return target, basis if is_sound else better, bool(is_sound)
     length, row = torch.where(there < 0, here / (here - there), torch.inf).min(0)
     pushes = (basis.rows[row] * (target - x)[0]).index_fill_(0, basis.basics, -torch.inf)

@@ -62,7 +62,6 @@ class Descent:
     aim: float = 1e-13
     pivots: int = 0
     products: int = 0
-    least_index_exchanges: int = 0
 
     def run(self) -> Outcome[np.ndarray]:
         self.problem = self.faces.problem
@@ -140,9 +139,8 @@ class Descent:
     def _leave_face(self, threshold: float) -> Tensor | None:
         """A downhill step that frees bound variables, or None if there is none."""
         for _ in range(self.problem.settings.pivot_limit(self.problem.hessian.size) + 1):
-            wanted = ((self._violations() > threshold) & (self.x == 0)).index_fill_(
-                1, self.basis.basics, False
-            )
+            wanted = (self._violations() > threshold) & (self.x == 0)
+            wanted[:, self.basis.basics] = False
             if not wanted.any():
                 return None
             at_zero = self.x[0, self.basis.basics] == 0
@@ -154,7 +152,6 @@ class Descent:
             leaving = torch.where(blocks[:, entering], self.basis.basics, self.problem.hessian.size).argmin()
             self.basis = self.basis.exchange(int(leaving), entering)
             self.pivots += 1
-            self.least_index_exchanges += 1
         return None
 
     def _steepest_step(self, wanted: Tensor) -> Tensor:

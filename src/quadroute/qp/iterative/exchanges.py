@@ -184,9 +184,8 @@ def _advance(problem: Quadratic, state: State, projector: Projector, jumps: Tens
     squared = (direction * problem.scale).square_().sum(1, keepdim=True)
     curved = curvature > FLAT * squared
     length = torch.where(curved, energy / curvature, 0)
-    state.status = state.status.masked_fill(
-        (~jumps & (curvature < -problem.slack * squared))[:, 0], NOT_CONVEX
-    )
+    concave = ~jumps & (curvature < -problem.slack * squared)
+    state.status = state.status.masked_fill(concave[:, 0], NOT_CONVEX)
     state.status = state.status.maximum(STALLED * (~jumps & ~curved)[:, 0].int())
     x, gradient = state.x.addcmul(length, direction), state.gradient.addcmul(length, product)
     if (leaving := state.fresh & ~jumps).any():

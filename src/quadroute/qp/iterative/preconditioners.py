@@ -28,7 +28,9 @@ def user_inverse(given: Any, size: int, like: Any, device: torch.device) -> Inve
         return as_matrix(on_arrays, as_tensor(like[:0]), device).times
     if tuple(np.shape(given)) != (size, size):
         raise ValueError(f"preconditioner must have shape {(size, size)}, got {tuple(np.shape(given))}")
-    return as_matrix(given if is_implicit(given) else given[None], like, device).times
+    if not is_implicit(given):
+        given = given[None] if isinstance(given, Tensor) else np.asarray(given)[None]
+    return as_matrix(given, like, device).times
 
 
 def diagonal_weights(problem: Quadratic) -> Tensor:
@@ -77,6 +79,5 @@ def _solve_rows(matrix: Tensor, rows: Tensor) -> Tensor:
     if matrix.shape[1] == 1:
         return torch.where(diagonal > 0, rows / diagonal, 0)
     unit = torch.where(diagonal > 0, diagonal.rsqrt(), 0)
-    return unit * (
-        torch.linalg.pinv((unit * matrix * unit.mT).nan_to_num(), rtol=1e-13, hermitian=True) @ (unit * rows)
-    )
+    inverse = torch.linalg.pinv((unit * matrix * unit.mT).nan_to_num(), rtol=1e-13, hermitian=True)
+    return unit * (inverse @ (unit * rows))

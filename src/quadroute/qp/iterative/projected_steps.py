@@ -25,9 +25,8 @@ def project(problem: Quadratic, point: Tensor, weights: Tensor) -> Tensor:
         support = kept
     vertex = torch.where(weights > 0, point / weights, -torch.inf).argmax(1, keepdim=True)
     lost = ~support.any(1, keepdim=True)
-    return certificate.settle(
-        problem, torch.where(support, shifted, 0).scatter_add_(1, vertex, lost.double())
-    )
+    nearest = torch.where(support, shifted, 0).scatter_add_(1, vertex, lost.double())
+    return certificate.settle(problem, nearest)
 
 
 def inspect_pair(problem: Quadratic, x: Tensor, g: Tensor, y: Tensor, h: Tensor) -> Tensor:

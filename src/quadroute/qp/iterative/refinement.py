@@ -55,9 +55,8 @@ def _check(
     allowed = quadratic.rounding * (y.norm(dim=1) + (x * quadratic.scale).norm(dim=1))
     step, v, proved = torch.zeros_like(x), torch.zeros_like(quadratic.c), fit <= allowed
     if not proved.all():
-        step, v = (
-            as_tensor(t, x.device) for t in solve_on_support(problem, as_array(x), as_array(-gradient))
-        )
+        u, w = solve_on_support(problem, as_array(x), as_array(-gradient))
+        step, v = as_tensor(u, x.device), as_tensor(w, x.device)
         v *= ~proved[:, None]
         shift = hessian.matrix.times(step)
         slopes = hessian.pull_back(errors + shift, x + step) + quadratic.columns_times(v)

@@ -67,6 +67,8 @@ def _without_wrapping(name: str, value: Any) -> Any:
     refuse_mask(name, value)
     if isinstance(value, Tensor) or (name in ("A", "Z") and is_implicit(value)):
         return value
+    if isinstance(value, Operator):
+        raise ValueError(f"{name} cannot be an Operator, as only A and Z can; pass its entries")
     return (value.T @ np.eye(value.shape[0])).T if name == "B" and is_implicit(value) else np.asarray(value)
 
 
@@ -99,10 +101,11 @@ def _to_tensors(values: list[Any]) -> tuple[bool, bool]:
         if isinstance(value, np.ndarray):
             dtype = torch.float32 if value.dtype.char in "ef" else widest
             values[place] = torch.tensor(np.array(_as_real(value), float), dtype=dtype, device=devices[0])
-        elif isinstance(value, Tensor) and (
-            value.is_complex() or (place not in (0, 2) and is_implicit(value))
-        ):
-            raise _not_real(value.dtype if value.is_complex() else value.layout)
+        elif isinstance(value, Tensor):
+            if value.is_complex() or (place not in (0, 2) and is_implicit(value)):
+                raise _not_real(value.dtype if value.is_complex() else value.layout)
+        elif not isinstance(value, Operator | None):
+            values[place] = _as_real(value)
     if values[2] is not None and is_implicit(values[2]):
         values[2] = values[2].to_dense()
     pair = [value for value in values[:2] if isinstance(value, Tensor)]

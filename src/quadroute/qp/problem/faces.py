@@ -111,9 +111,8 @@ class ConjugateFaces:
         depth, limit = (len(loose), len(loose)) if len(loose) <= _MAX_HISTORY else (1, 10 * len(loose))
         directions, images = residual.new_empty(2, depth, len(loose))
         for k in range(limit):
-            if float(residual.norm()) <= max(
-                target, self.margin * float((values + room).clamp_(max=0).norm())
-            ):
+            overshoot = float((values + room).clamp_(max=0).norm())
+            if float(residual.norm()) <= max(target, self.margin * overshoot):
                 break
             direction = self._precondition(residual, loose, lengths, gradient)
             for _ in range(min(k, depth, 2)):

@@ -74,7 +74,7 @@ class Hessian:
         if not self.gram or not (lost := diagonal < LEAST_SQUARE).any():
             return diagonal
         missed = lost & (diagonal.amax(1, keepdim=True) * EPSILON**2 < LEAST_SQUARE)
-        if missed.any() and self.matrix.times(self.noise(1) * missed).abs().amax() > 0:
+        if missed.any() and (self.matrix.times(self.noise(1) * missed).abs() > 0).any():
             raise ValueError("the columns of Z are so short that Z'Z underflows; rescale Z and y")
         return diagonal.masked_fill(lost, 0)
 

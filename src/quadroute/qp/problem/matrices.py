@@ -48,17 +48,18 @@ def work_device(like: Any) -> torch.device:
 
 
 def as_array(value: np.ndarray | Tensor) -> np.ndarray:
-    """Contiguous float64 on the host, as the kernels take it."""
+    """Contiguous, writable float64 on the host. Numba would compile a kernel anew for any other kind."""
     if isinstance(value, Tensor):
         # Tensor.numpy would pin a parameter's storage, which FSDP needs to resize.
         value = np.from_dlpack(value.detach().cpu().double())
-    return np.ascontiguousarray(value, np.float64)
+    array = np.ascontiguousarray(value, np.float64)
+    return array if array.flags.behaved else array.copy()
 
 
 def as_tensor(array: Any, device: torch.device = CPU) -> Tensor:
     """A float64 tensor with no gradient, which shares memory where torch allows that."""
     if isinstance(array, np.ndarray):
-        array = torch.from_numpy(np.require(array, np.float64, ["C", "W"]))
+        array = torch.from_numpy(as_array(array))
     return array.detach().to(device).double()
 
 
@@ -226,9 +227,8 @@ class TorchOperator(Matrix):
         with torch.no_grad(), torch.autocast(self.like.device.type, enabled=False):
             result = function((x / size).to(self.like.dtype).to(self.like.device))
         if result.shape != (len(x), width):
-            raise ValueError(
-                f"{name} must map {tuple(x.shape)} to {(len(x), width)}, got {tuple(result.shape)}"
-            )
+            expected = (len(x), width)
+            raise ValueError(f"{name} must map {tuple(x.shape)} to {expected}, got {tuple(result.shape)}")
         return as_tensor(result, self.device) * size
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quadroute.qp.outcome import Outcome, unsolved
+from quadroute.qp.outcome import Outcome, empty_outcome
 from quadroute.qp.precision import SINGLE_EPSILON
 from quadroute.qp.problem.arguments import Arguments
 from quadroute.qp.problem.hessian import Hessian
@@ -18,7 +18,7 @@ from quadroute.qp.problem.matrices import (
     work_device,
 )
 from quadroute.qp.problem.settings import Settings
-from quadroute.qp.status import STALLED
+from quadroute.qp.status import INFEASIBLE, STALLED
 
 
 class Problem(NamedTuple):
@@ -69,16 +69,19 @@ class Problem(NamedTuple):
     def on_columns(self, Z: np.ndarray, columns: np.ndarray) -> "Problem":
         """The same fit with only these columns of its dense Z, for a problem with no B."""
         hessian = Hessian(DenseMatrix(Z.take(columns, 2)), True, self.settings.ridge)
-        return self._replace(
-            hessian=hessian, start=None if self.start is None else self.start.take(columns, 1)
-        )
+        start = None if self.start is None else self.start.take(columns, 1)
+        return self._replace(hessian=hessian, start=start)
 
     def misfit(self, x: np.ndarray) -> np.ndarray:
         """|Zx - y|, from Z itself."""
         matrix = self.hessian.matrix
-        return as_array(
-            (matrix.times(as_tensor(x, matrix.device)).cpu() - as_tensor(self.vector)).norm(dim=1)
-        )
+        errors = matrix.times(as_tensor(x, matrix.device)).cpu() - as_tensor(self.vector)
+        return as_array(errors.norm(dim=1))
 
     def unsolved(self, status: int | np.ndarray = STALLED) -> Outcome[np.ndarray]:
-        return unsolved(*self.shape, status)
+        """With no point to return. x is zero if none is feasible, and otherwise NaN."""
+        outcome = empty_outcome(*self.shape)
+        outcome.status[:] = status
+        outcome.x[:] = np.where(outcome.status == INFEASIBLE, 0.0, np.nan)[:, None]
+        outcome.objective[:], outcome.misfit[:], outcome.residual[:] = np.nan, np.nan, np.inf
+        return outcome

@@ -56,15 +56,6 @@ def check_settings(given: Settings, tol: float | None, *, single: bool, coarse: 
         raise ValueError(
             f'preconditioner must be "auto", "jacobi", None or an inverse, got {preconditioner!r}'
         )
-    return Settings(
-        bool(simplex),
-        method,
-        max_pivots,
-        preconditioner,
-        check,
-        gram,
-        float(ridge),
-        float(tol),
-        single,
-        coarse,
-    )
+    max_pivots = None if max_pivots is None else int(max_pivots)
+    simplex, ridge, tol = bool(simplex), float(ridge), float(tol)
+    return Settings(simplex, method, max_pivots, preconditioner, check, gram, ridge, tol, single, coarse)

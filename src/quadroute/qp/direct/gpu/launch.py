@@ -107,14 +107,11 @@ def _checked(matrix: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
 
 def _checked_by_torch(matrix: Tensor, slack: float) -> tuple[Tensor, Tensor]:
     """For matrices too large for one block of registers."""
-    A, unit = (
-        ((matrix + matrix.mT) * 0.5).contiguous(),
-        1 / scale_of(matrix.diagonal(dim1=1, dim2=2).double()),
-    )
+    A = ((matrix + matrix.mT) * 0.5).contiguous()
+    unit = 1 / scale_of(matrix.diagonal(dim1=1, dim2=2).double())
     units = unit[:, :, None] * unit[:, None]
     skew, shifted = ((matrix - matrix.mT) * units).abs().amax((1, 2)), A * units
     shifted.diagonal(dim1=1, dim2=2).add_(slack)
     verdicts = (torch.linalg.cholesky_ex(shifted).info != 0).int() * NOT_CONVEX
-    return A, verdicts.masked_fill_(skew > ASYMMETRY, NOT_SYMMETRIC).masked_fill_(
-        ~skew.isfinite(), NOT_FINITE
-    )
+    verdicts.masked_fill_(skew > ASYMMETRY, NOT_SYMMETRIC)
+    return A, verdicts.masked_fill_(~skew.isfinite(), NOT_FINITE)

@@ -170,9 +170,8 @@ def solve_kernel(
                 tl.store(answers + which * size + lanes, answer, mask=inside & active)
                 x = answer * scale
                 if rounds == 0:
-                    product = matrix_row(matrix, vertex, lanes, inside & SIMPLEX, size, unit) * pick(
-                        x, lanes, vertex
-                    )
+                    product = matrix_row(matrix, vertex, lanes, inside & SIMPLEX, size, unit)
+                    product *= pick(x, lanes, vertex)
                 else:
                     product = _fresh_product(matrix, terms, answer, lanes, inside, active, size) * unit
                 basic, v = vertex, tl.zeros(mine.shape, dtype)
@@ -184,14 +183,11 @@ def solve_kernel(
                     value, error = _measure(
                         x, product, gradient, linear, v * unit, allowed, floor, FLAT, SIMPLEX
                     )
-                    objective, residual = (
-                        tl.where(active, value, objective),
-                        tl.where(active, error, residual),
-                    )
+                    objective = tl.where(active, value, objective)
+                    residual = tl.where(active, error, residual)
                     multiplier = tl.where(active, v, multiplier)
-                    active &= (
-                        (error > tl.where(rounds < 3, aim, tol)) & (pivots < budget) & (rounds < max_rounds)
-                    )
+                    active &= error > tl.where(rounds < 3, aim, tol)
+                    active &= (pivots < budget) & (rounds < max_rounds)
                     active &= ~endless | (rounds < 3)
                 if any_of(active):
                     if SIMPLEX:

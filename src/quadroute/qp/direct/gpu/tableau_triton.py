@@ -144,13 +144,7 @@ def descend(
             free = free | (frees & (lanes == j))
             spare += frees.to(tl.int32) - blocked.to(tl.int32)
             changed = active & (frees | blocked)
-            append(
-                terms,
-                count,
-                lanes,
-                tl.where(changed, term, 0.0),
-                tl.where(changed, -1 / diagonal, 0.0),
-                WIDTH,
-            )
+            weight = tl.where(changed, -1 / diagonal, 0.0)
+            append(terms, count, lanes, tl.where(changed, term, 0.0), weight, WIDTH)
             count += 1
     return x, pivots, endless

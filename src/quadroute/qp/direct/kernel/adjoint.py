@@ -1,29 +1,15 @@
 """Solve A u + B'w = g and B u = 0 on each of many supports: the system behind gradients and refinement."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from quadroute.qp.direct.kernel.certifying import refresh_gradient
 from quadroute.qp.direct.kernel.equalities import eliminate_rows, eliminate_sum, open_tableau, reduce_gradient
 from quadroute.qp.direct.kernel.loading import load_matrix
 from quadroute.qp.direct.kernel.tableau import minimise_on_face
 from quadroute.qp.direct.kernel.vectors import LANES, address, store
-from quadroute.qp.direct.kernel.workspace import (
-    FLAG,
-    GROUP,
-    MEMORY,
-    REAL,
-    STACK,
-    TABLE,
-    WHOLE,
-    Workspace,
-    allocate,
-    carve,
-)
+from quadroute.qp.direct.kernel.workspace import Workspace, allocate, carve
 from quadroute.qp.problem.problem import Problem
 from quadroute.runtime.kernels import kernel, step
 from quadroute.runtime.threads import parallel_for
@@ -45,6 +31,7 @@ def _load_face(w: Workspace, x: Any, g: Any) -> bool:
     return found
 
 
+@kernel
 def _adjoint_range(
     first: int, last: int, inputs: Any, equalities: Any, outputs: Any, memory: Any, options: Any
 ) -> None:
@@ -79,14 +66,6 @@ def _adjoint_range(
             v[0] = -w.gradient[w.basics[0]] * w.scale[w.basics[0]]
 
 
-@cache
-def _compiled(general: bool) -> Callable[..., None]:
-    inputs, outputs = GROUP((STACK, TABLE, TABLE)), GROUP((REAL[:, ::1], REAL[:, ::1]))
-    equalities = GROUP((STACK, REAL[:, ::1])) if general else types.none
-    signature = types.void(WHOLE, WHOLE, inputs, equalities, outputs, MEMORY, GROUP((FLAG, REAL)))
-    return kernel(_adjoint_range, signature=signature)
-
-
 def adjoint_batch(
     problem: Problem, A: np.ndarray, x: np.ndarray, g: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -94,11 +73,11 @@ def adjoint_batch(
     (count, size, rows), B = problem.shape, problem.B
     outputs = (np.zeros((count, size)), np.zeros((count, rows)))
     options = (problem.settings.simplex, problem.settings.precision.dependent)
-    compiled = _compiled(B is not None)
 
     def run(first: int, last: int) -> None:
         equalities = None if B is None else (B, np.empty((rows, rows)))
-        compiled(first, last, (A, x, g), equalities, outputs, allocate(size, size + 2 * rows + 2), options)
+        memory = allocate(size, size + 2 * rows + 2)
+        _adjoint_range(first, last, (A, x, g), equalities, outputs, memory, options)
 
     parallel_for(run, count, grain=1 + 80_000 // (size * size + 16))
     return outputs

@@ -1,11 +1,8 @@
 """Solve a batch of dense problems, one after another on each thread."""
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from quadroute.qp.direct.kernel.certifying import (
     is_sure,
@@ -26,20 +23,7 @@ from quadroute.qp.direct.kernel.equalities import (
 from quadroute.qp.direct.kernel.loading import least_linear, load_linear, load_matrix, load_start
 from quadroute.qp.direct.kernel.tableau import descend
 from quadroute.qp.direct.kernel.vectors import address
-from quadroute.qp.direct.kernel.workspace import (
-    FLAG,
-    GROUP,
-    MEMORY,
-    OUTCOME,
-    REAL,
-    ROW,
-    STACK,
-    TABLE,
-    WHOLE,
-    Workspace,
-    allocate,
-    carve,
-)
+from quadroute.qp.direct.kernel.workspace import Workspace, allocate, carve
 from quadroute.qp.direct.products import NormalEquations
 from quadroute.qp.outcome import Outcome, empty_outcome
 from quadroute.qp.precision import KNOWN_MISFIT
@@ -84,6 +68,7 @@ def _solve_one(w: Workspace, rows: Any, v: Any, warm: bool, options: Any) -> tup
         rounds += 1
 
 
+@kernel
 def _solve_range(
     first: int, last: int, inputs: Any, equalities: Any, outcome: Any, memory: Any, checks: Any, options: Any
 ) -> None:
@@ -122,24 +107,13 @@ def _solve_range(
             if not misfit >= KNOWN_MISFIT * terms:
                 misfit = misfit_against(w, Z[p // repeat], y[p]) if len(Z) else np.nan
             is_exact = misfit * misfit + penalty <= (rounding * terms) ** 2
-            statuses[p], misfits[p] = (
-                OPTIMAL if is_exact or is_sure(w, fit, terms, rounding) else DOUBTFUL,
-                misfit,
-            )
+            statuses[p] = OPTIMAL if is_exact or is_sure(w, fit, terms, rounding) else DOUBTFUL
+            misfits[p] = misfit
         if simplex:
             v[0] += offset
         answer = address(x, p * size)
         for i in range(size):
             answer[i] = w.answer[i]
-
-
-@cache
-def _compiled(general: bool) -> Callable[..., None]:
-    inputs = GROUP((STACK, TABLE, ROW, TABLE, STACK, TABLE))
-    equalities = GROUP((STACK, TABLE, REAL[:, ::1])) if general else types.none
-    checks, options = GROUP((REAL, REAL, REAL, WHOLE)), GROUP((FLAG, REAL, WHOLE, REAL, REAL))
-    signature = types.void(WHOLE, WHOLE, inputs, equalities, OUTCOME, MEMORY, checks, options)
-    return kernel(_solve_range, signature=signature)
 
 
 def solve_batch(problem: Problem, normal: NormalEquations, max_support: int = 2**31) -> Outcome[np.ndarray]:
@@ -156,11 +130,11 @@ def solve_batch(problem: Problem, normal: NormalEquations, max_support: int = 2*
     matrix = problem.hessian.matrix
     Z = matrix.entries() if isinstance(matrix, DenseMatrix) else _NO_MATRIX
     inputs = (*normal, _NO_START if problem.start is None else problem.start, Z, problem.vector)
-    compiled = _compiled(B is not None)
 
     def run(first: int, last: int) -> None:
         equalities = None if B is None else (B, problem.c, np.empty((rows, rows)))
-        compiled(first, last, inputs, equalities, tuple(outcome), allocate(size, capacity), checks, options)
+        memory = allocate(size, capacity)
+        _solve_range(first, last, inputs, equalities, tuple(outcome), memory, checks, options)
 
     # Each chunk loads its matrix anew, which costs as much as about `size` / 4 easy problems.
     grain = max(1 + 40_000 // (size * size + 16), min(2 * size, count // len(normal.A) // thread_count()))

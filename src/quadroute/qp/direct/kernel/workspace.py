@@ -3,16 +3,9 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 
 from quadroute.qp.direct.kernel.vectors import LANES, address, load, store
 from quadroute.runtime.kernels import step
-
-# For signatures. Inputs are declared read-only, so that one compilation serves writable arrays too.
-STACK, TABLE, ROW = (types.Array(types.float64, axes, "C", readonly=True) for axes in (3, 2, 1))
-REAL, WHOLE, FLAG, GROUP = types.float64, types.int64, types.boolean, types.Tuple
-MEMORY = GROUP((REAL[::1], WHOLE[::1]))
-OUTCOME = GROUP((REAL[:, ::1],) * 2 + (REAL[::1],) * 3 + (types.int32[::1],) * 4)
 
 CANDIDATES = 4
 _VECTORS = 13 + CANDIDATES
