@@ -3,23 +3,29 @@
 `Solution.method` gives the name of the last that ran. n is the number of variables.
 
     On a GPU with QUADROUTE_TRITON=1: a dense `solve` with n <= 256 and no B              triton
-    A dense Z with far more columns than rows, no ridge and no B                          wide
+    A wide Z, with no ridge and no B                                                      wide
     Then, if A may be factored. That is method="direct", or by default a dense matrix with n <= 4,096 or a
     sparse one with n <= 1,024, and no preconditioner of the caller's:
-        a dense matrix, no start, and a B of small disjoint groups, n <= 256              groups
-        n <= 1,024, or a Z with more columns than rows                                    active_set
-        otherwise: over 4 problems, while their supports stay small                       active_set
-                   then                                                                   block_pivots
+        a dense matrix with n <= 256, no start, and a B of groups                         groups
+        n <= 1,024, or a Z with more columns than rows and no ridge                       active_set
+        otherwise: first, if there are over 4 problems, those with small supports         active_set
+                   then, for any number of problems                                       block_pivots
                    and on singular faces                                                  active_set
         what has not met `tol`                                                            descent
         a float32 A that seems to have no minimum                                         cg, descent
     If A may not be factored:                                                             cg
         by default, a sparse Z with n <= 4,096 that needs over 500 products               as if factored
         what has not met `tol`                                                            descent
-    For `nnls`, where the misfit is in doubt:
+    For `nnls`, where Z'Z cannot prove that the misfit is the least (`certificate.is_sure`):
         after CG with n > 512, unless Z is wide: again, to four more digits               cg, descent
         on the same face, against Z                                                       refinement
-        if Z fits in memory as a dense array                                              qr
+        if Z has at most 2**26 entries; this also takes what has not met `tol`            qr
+
+B is the caller's own, and simplex=True alone does not count as one. A B of groups has a single 1 in each
+column, and at most 16 variables to a row on average. A wide Z is dense and on the CPU, with at most
+min(n / 4, 1,024) rows, and n**2 of at least 500,000 for each problem that shares it. `max_pivots` rules out
+`wide` and `groups`, and method="cg" rules out `wide`. The method `cg` is `iterative/active_set_cg.py`; the
+file `cg.py` is plain linear CG, which the solver does not use.
 
 What is left after that is "inaccurate". With B, every method but `groups` and `refinement` first gets a
 feasible start. To add a method, write a function from a `Problem` to an `Outcome`, give its name a place in
@@ -41,7 +47,7 @@ from quadroute.qp.direct.block_pivots import solve_by_block_pivots
 from quadroute.qp.direct.feasibility import feasible_points, row_errors
 from quadroute.qp.direct.group_batches import has_groups, solve_by_groups
 from quadroute.qp.direct.kernel.adjoint import adjoint_batch
-from quadroute.qp.direct.products import normal_equations
+from quadroute.qp.direct.normal_equations import normal_equations
 from quadroute.qp.direct.qr import solve_by_qr
 from quadroute.qp.direct.wide import solve_wide
 from quadroute.qp.iterative.active_set_cg import solve_by_cg

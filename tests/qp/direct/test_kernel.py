@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import quadroute as qr
 from quadroute.qp.direct.kernel import batch
-from quadroute.qp.direct.products import multiply
+from quadroute.qp.direct.normal_equations import multiply
 
 RNG = np.random.default_rng(0)
 Z, Y = RNG.normal(size=(40, 24)), RNG.normal(size=(6000, 40))

@@ -7,7 +7,7 @@ variables, so there it pays for each zero instead. The result is only a start: t
 import numpy as np
 
 from quadroute.qp.direct.kernel.batch import solve_batch
-from quadroute.qp.direct.products import NormalEquations, multiply, normal_equations
+from quadroute.qp.direct.normal_equations import NormalEquations, multiply, normal_equations
 from quadroute.qp.outcome import Outcome
 from quadroute.qp.problem.hessian import Hessian
 from quadroute.qp.problem.matrices import DenseMatrix

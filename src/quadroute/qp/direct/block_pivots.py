@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from quadroute.qp.certificate import gradient_sizes
-from quadroute.qp.direct.products import normal_equations
+from quadroute.qp.direct.normal_equations import normal_equations
 from quadroute.qp.iterative.descent import Descent
 from quadroute.qp.outcome import Outcome
 from quadroute.qp.problem.basis import choose_basis

@@ -7,7 +7,7 @@ c'r > 0, which is Farkas's proof of infeasibility.
 import numpy as np
 
 from quadroute.qp.direct.active_set import guess
-from quadroute.qp.direct.products import multiply
+from quadroute.qp.direct.normal_equations import multiply
 from quadroute.qp.direct.qr import lawson_hanson
 from quadroute.qp.problem.problem import Problem
 from quadroute.qp.status import INACCURATE, INFEASIBLE, NOT_FINITE, OPTIMAL

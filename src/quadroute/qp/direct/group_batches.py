@@ -9,7 +9,7 @@ from quadroute.qp.direct.kernel.certifying import lengths, measure, misfit_again
 from quadroute.qp.direct.kernel.loading import least_linear, load_linear, load_matrix, load_start
 from quadroute.qp.direct.kernel.vectors import address
 from quadroute.qp.direct.kernel.workspace import Workspace, allocate, carve
-from quadroute.qp.direct.products import normal_equations
+from quadroute.qp.direct.normal_equations import normal_equations
 from quadroute.qp.outcome import Outcome, empty_outcome
 from quadroute.qp.precision import EPSILON
 from quadroute.qp.problem.problem import Problem

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quadroute.qp.problem.labels import check_labels, refuse_mask
+from quadroute.qp.problem.masks_and_labels import check_labels, refuse_mask
 from quadroute.qp.problem.matrices import Operator, is_implicit
 from quadroute.qp.problem.settings import Settings, check_settings
 

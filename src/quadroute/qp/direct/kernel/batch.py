@@ -24,7 +24,7 @@ from quadroute.qp.direct.kernel.loading import least_linear, load_linear, load_m
 from quadroute.qp.direct.kernel.tableau import descend
 from quadroute.qp.direct.kernel.vectors import address
 from quadroute.qp.direct.kernel.workspace import Workspace, allocate, carve
-from quadroute.qp.direct.products import NormalEquations
+from quadroute.qp.direct.normal_equations import NormalEquations
 from quadroute.qp.outcome import Outcome, empty_outcome
 from quadroute.qp.precision import KNOWN_MISFIT
 from quadroute.qp.problem.matrices import DenseMatrix
