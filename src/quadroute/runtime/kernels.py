@@ -16,18 +16,17 @@ FAST_MATH = {"reassoc", "contract", "arcp", "nsz"}
 _IMPORT = re.compile(r"^(?:from|import) ([\w.]+)(?: import (\([^)]*\)|.*))?", re.MULTILINE)
 
 
-def kernel(function: Any = None, /, *, signature: Any = None, **options: Any) -> Any:
+def kernel(function: Any = None, /, **options: Any) -> Any:
     """Compile a function that Python calls. It releases the GIL, and divides by zero as NumPy does.
 
-    It is compiled for each call's types or, given a `signature`, at once and for that alone.
-    `options` are Numba's.
+    It is compiled for each call's types. `options` are Numba's.
     """
     if function is None:
-        return partial(kernel, signature=signature, **options)
+        return partial(kernel, **options)
     # Numba watches only a kernel's own file, though it compiles in helpers and constants from others.
     # It names the cache after the function, so a new name makes a new cache.
     function.__qualname__ = f"{function.__name__}_{_fingerprint(function.__module__)}"
-    compiler = partial(njit, signature, nogil=True, error_model="numpy", **options)
+    compiler = partial(njit, nogil=True, error_model="numpy", **options)
     try:
         return compiler(cache=True)(function)
     except RuntimeError:  # No folder is writable, so each process compiles for itself.
