@@ -29,6 +29,26 @@ class Forms:
 FORMS: dict[torch.library.CustomOpDef, Forms] = {}
 
 
+def register_operator(
+    name: str,
+    function: Function,
+    *,
+    host_waits: bool,
+    schema: str | None = None,
+    kernels: dict[str, Function] | None = None,
+) -> torch.library.CustomOpDef:
+    """Make `function` the operator `quadroute::name`. It runs on every kind of device not in `kernels`."""
+    tags = [torch.Tag.cudagraph_unsafe] if host_waits else []
+    defined = torch.library.custom_op(
+        f"quadroute::{name}", function, mutates_args=(), schema=schema, tags=tags
+    )
+    for device, kernel in (kernels or {}).items():
+        defined.register_kernel(device, kernel)
+    keep_at_exit(defined)
+    spare_compiler_import(defined)
+    return defined
+
+
 def define_operator(
     *,
     shapes: Function | None = None,
@@ -43,7 +63,6 @@ def define_operator(
     Every form takes a tensor first, and returns new contiguous tensors. `host_waits` says that a form reads
     a GPU's values on the host, so that `torch.compile` must keep the operator out of CUDA graphs.
     """
-    tags = [torch.Tag.cudagraph_unsafe] if host_waits else []
 
     def define(definition: Function) -> torch.library.CustomOpDef:
         def on_gpu(first: torch.Tensor, *rest: Any) -> Any:
@@ -52,13 +71,9 @@ def define_operator(
             with torch.cuda.device(first.device):
                 return load_triton()(first, *rest)
 
-        name = f"quadroute::{definition.__name__}"
-        defined = torch.library.custom_op(name, definition, mutates_args=(), tags=tags)
+        kernels = {"cpu": cpu or definition, "cuda": on_gpu}
+        defined = register_operator(definition.__name__, definition, kernels=kernels, host_waits=host_waits)
         defined.register_fake(shapes or definition)
-        defined.register_kernel("cpu", cpu or definition)
-        defined.register_kernel("cuda", on_gpu)
-        keep_at_exit(defined)
-        spare_compiler_import(defined)
         FORMS[defined] = Forms(definition, cpu, load_triton)
         return defined
 

@@ -5,19 +5,21 @@ system's matrix, for u and w, gives every gradient; nothing is differentiated th
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from quadroute._compat import in_forward_mode, keep_at_exit, spare_compiler_import
+from quadroute._compat import in_forward_mode
 from quadroute.qp import plan
 from quadroute.qp.autograd.implicit import solve_implicit
 from quadroute.qp.outcome import Outcome, empty_tensors
 from quadroute.qp.problem.arguments import Arguments
 from quadroute.qp.problem.matrices import Operator, grouped_product
 from quadroute.qp.problem.settings import Settings
+from quadroute.runtime.operators import register_operator
 
 
 def solve_tensors(arguments: Arguments, settings: Settings) -> Outcome[Tensor]:
@@ -47,16 +49,7 @@ _SETTINGS = (
 def _operator(name: str, tensors: str, results: int) -> Callable[..., torch.library.CustomOpDef]:
     """Define an operator that takes the settings after its tensors. It makes the host wait for a GPU."""
     schema = f"({tensors}, {_SETTINGS}) -> ({', '.join(['Tensor'] * results)})"
-
-    def define(function: Callable[..., Any]) -> torch.library.CustomOpDef:
-        defined = torch.library.custom_op(
-            f"quadroute::{name}", function, mutates_args=(), schema=schema, tags=[torch.Tag.cudagraph_unsafe]
-        )
-        keep_at_exit(defined)
-        spare_compiler_import(defined)
-        return defined
-
-    return define
+    return partial(register_operator, name, schema=schema, host_waits=True)
 
 
 @_operator("solve", "Tensor matrix, Tensor vector, Tensor? B, Tensor? c, Tensor? start", len(Outcome._fields))
