@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain
 from math import ceil
 
 import numpy as np
@@ -44,10 +45,13 @@ class LayerPlanner:
             nodes=self.nodes,
         )
         target = self._excess(eplb) + _ROUNDING
-        closer = self._closer_fits(layout, eplb)
-        while self._excess(layout) > target and (other := next(closer, None)) is not None:
-            layout = min(layout, other, key=self._excess)
-        return layout
+        best, least = layout, np.inf
+        for candidate in chain([layout], self._closer_fits(layout, eplb)):
+            if (excess := self._excess(candidate)) < least:
+                best, least = candidate, excess
+            if least <= target:
+                break
+        return best
 
     def within(self, limit: MoveLimit) -> np.ndarray:
         """The best layout found that changes no more slots than the limit allows."""
