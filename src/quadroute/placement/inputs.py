@@ -23,10 +23,10 @@ def check_sizes(num_experts: int, *, ranks: int, redundant: int = 0, groups: int
             f"{num_experts} experts and {redundant} copies pass the limit of {MAX_SLOTS:,} slots"
         )
     if num_experts % groups:
-        working = _nearest(groups, _divisors(num_experts))
+        working = _nearest(groups, divisors(num_experts))
         raise InputError(f"{num_experts} experts do not form {groups} equal groups; try groups={working}")
     if groups % nodes or ranks % nodes:
-        working = _nearest(nodes, (count for count in _divisors(groups) if ranks % count == 0))
+        working = _nearest(nodes, (count for count in divisors(groups) if ranks % count == 0))
         advice = ", or give the model's number of routing groups" if groups == 1 else ""
         raise InputError(
             f"{nodes} nodes cannot hold equal shares of groups={groups} and ranks={ranks}; "
@@ -40,14 +40,14 @@ def check_sizes(num_experts: int, *, ranks: int, redundant: int = 0, groups: int
         )
     if (num_experts + redundant) % ranks:
         working = _nearest(redundant, range(-num_experts % ranks, most + 1, ranks))
-        other_ranks = _nearest(ranks, (n for n in _divisors(num_experts + redundant) if n % nodes == 0))
+        other_ranks = _nearest(ranks, (n for n in divisors(num_experts + redundant) if n % nodes == 0))
         raise InputError(
             f"{ranks} ranks cannot hold equal shares of {num_experts} experts and {redundant} copies; "
             f"try redundant={working}" + (f", or ranks={other_ranks}" if other_ranks else "")
         )
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
@@ -60,8 +60,7 @@ def _nearest(asked: int, working: Iterable[int]) -> str:
 
 def to_numpy(name: str, values: Any) -> np.ndarray:
     if _is_tensor(values):
-        # NumPy has no bfloat16.
-        values = (values.cpu().double() if values.is_floating_point() else values).numpy(force=True)
+        values = from_tensor(values)
     if np.ma.is_masked(values):
         raise InputError(f"{name} has masked entries; fill them first")
     try:
@@ -72,6 +71,11 @@ def to_numpy(name: str, values: Any) -> np.ndarray:
         stray = next((item for item in array.flat if not isinstance(item, int | float)), array.dtype)
         raise InputError(f"{name} must hold only numbers, but holds {str(stray)[:40]!r}")
     return array
+
+
+def from_tensor(tensor: Any) -> np.ndarray:
+    # NumPy has no bfloat16.
+    return (tensor.cpu().double() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 def like(given: Any, result: np.ndarray) -> Any:

@@ -14,6 +14,7 @@ from quadroute.layer.parallel import transformers_models
 from quadroute.layer.parallel.experts import Options, SplitExperts
 from quadroute.layer.parallel.seated import SeatedExperts
 from quadroute.placement import check_sizes
+from quadroute.placement.inputs import divisors
 from quadroute.runtime.errors import InputError, check_count
 
 
@@ -97,7 +98,7 @@ def _check_plan(counts: list[int], options: Options, mesh: DeviceMesh) -> None:
         raise InputError("capacity_factor is a multiple of an even share of max_tokens; pass max_tokens too")
     for count in counts:
         if count % mesh.size():
-            fitting = [ranks for ranks in range(1, count + 1) if count % ranks == 0]
+            fitting = divisors(count)
             raise InputError(f"{count} experts do not divide among {mesh.size()} ranks, but among {fitting}")
         if options.redundant % mesh.size():
             fewer = options.redundant - options.redundant % mesh.size()

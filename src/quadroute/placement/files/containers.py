@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 import yaml
 
+from quadroute.placement.inputs import from_tensor
 from quadroute.runtime.errors import InputError
 
 
@@ -57,8 +58,7 @@ def _open_torch(path: Path) -> Any:
         if isinstance(value, list | tuple):
             return [as_arrays(item) for item in value]
         if isinstance(value, torch.Tensor):
-            # NumPy has no bfloat16.
-            return (value.double() if value.is_floating_point() else value).numpy(force=True)
+            return from_tensor(value)
         return value
 
     try:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quadroute.placement.files.records import Launch, Source, StoredPlan, make_source, whole_numbers
-from quadroute.placement.inputs import to_numpy
+from quadroute.placement.inputs import MAX_SLOTS, to_numpy
 from quadroute.runtime.errors import InputError
 
 FILE_NAME = "plan.npz"
@@ -25,7 +25,6 @@ RANK_FILE = re.compile(r"expert_counts_dp\d+\.npz")
 _PHASES = ("counts_prefill", "counts_decode")
 _WINDOW_TOKENS = 256
 _MOST_PICKS = 32
-_MOST_EXPERTS = 4096
 
 
 def encode(plan: StoredPlan) -> bytes:
@@ -119,7 +118,7 @@ def _count_window(ids: NDArray[Any], experts: int) -> NDArray[np.int64]:
 
 
 def _holds_ids(array: NDArray[Any]) -> bool:
-    return array.ndim == 3 and array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < _MOST_EXPERTS
+    return array.ndim == 3 and array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < MAX_SLOTS
 
 
 def _routed_experts(content: Any) -> Iterator[Any]:

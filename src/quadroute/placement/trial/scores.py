@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from quadroute.placement import Placement, check_sizes, plan_placement
 from quadroute.placement.eplb import plan_eplb
-from quadroute.placement.inputs import MAX_SLOTS
+from quadroute.placement.inputs import MAX_SLOTS, divisors
 from quadroute.placement.placement import SPLITS
 from quadroute.placement.search.replanning import moved_slots
 from quadroute.placement.trial.nearest_copy import nearest_rank_loads, renumber_ranks
@@ -48,7 +48,7 @@ class Layout:
         check_choice("split", self.split, SPLITS)
         check_sizes(experts, **self.sizes)
         if self.ranks % self.sglang_nodes:
-            working = ", ".join(str(count) for count in range(1, self.ranks + 1) if self.ranks % count == 0)
+            working = ", ".join(map(str, divisors(self.ranks)))
             raise InputError(
                 f"{self.sglang_nodes} nodes cannot share {self.ranks} ranks; try one of {working}"
             )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quadroute.placement import plan_placement
+from quadroute.placement.inputs import divisors
 from quadroute.placement.splitting import excess
 from quadroute.runtime.errors import InputError, check_count
 
@@ -13,9 +14,9 @@ from quadroute.runtime.errors import InputError, check_count
 def check_ranks(ranks: int, num_experts: int) -> None:
     check_count("ranks", ranks, 1)
     if num_experts % ranks:
-        divisors = ", ".join(str(n) for n in range(1, num_experts + 1) if num_experts % n == 0)
+        working = ", ".join(map(str, divisors(num_experts)))
         raise InputError(
-            f"{ranks} ranks cannot hold equal shares of {num_experts} experts; these can: {divisors}"
+            f"{ranks} ranks cannot hold equal shares of {num_experts} experts; these can: {working}"
         )
 
 
